@@ -1,0 +1,45 @@
+PYTHON ?= python3.11
+BIN := .venv/bin
+INSTALLED := .venv/installed
+NODE_EXAMPLE := examples/node/node_modules/installed
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+STUBS ?= protos
+
+.PHONY: install demo test lint stubs check-stubs
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/pgkq train Hopper-v5 --budget 30 --iterations 80
+
+# The tests drive a real browser, and a reward server written for Node.
+$(NODE_EXAMPLE): examples/node/package.json
+	@missing=$$(for tool in chromium npm; do command -v $$tool >/dev/null || echo $$tool; done); \
+		[ -z "$$missing" ] || { $(SUDO) apt-get update -q && $(SUDO) apt-get install -qy $$missing; }
+	cd examples/node && npm install --no-audit --no-fund
+	touch $@
+
+test: $(INSTALLED) $(NODE_EXAMPLE)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: $(INSTALLED)
+	$(BIN)/python -m grpc_tools.protoc -I protos protos/pgkq_protos/v1/*.proto \
+		--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
+		--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
+		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet,only_sync:$(STUBS)
+
+check-stubs: $(INSTALLED)
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) --silent stubs STUBS="$$fresh" && \
+		diff -r -x '*.proto' -x '__*' "$$fresh/pgkq_protos/v1" protos/pgkq_protos/v1

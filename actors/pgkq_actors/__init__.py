@@ -1,0 +1,1 @@
+"""The policy, and rollouts that return no rewards."""

@@ -1,0 +1,68 @@
+"""`python -m benchmarks NAME` prints that benchmark's tables. Finished runs are not repeated."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import click
+
+from benchmarks import cost, full_length, paper, robustness, sobolev, summary
+from benchmarks.curves import run_all
+from benchmarks.tasks import SUITE
+
+SEEDS = range(3)
+processes = click.option("--processes", default=2, show_default=True)
+
+
+@click.group(help=__doc__)
+def main() -> None: ...
+
+
+@main.command("suite", help=summary.__doc__)
+@processes
+def run_suite(processes: int) -> None:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(partial(summary.measure, seeds=SEEDS), SUITE))
+    print(summary.report(SEEDS))
+
+
+@main.command("paper", help=paper.__doc__)
+@click.argument("envs", nargs=-1, type=click.Choice(paper.ITERATIONS))
+@processes
+def run_paper(envs: tuple[str, ...], processes: int) -> None:
+    names = list(envs or paper.ITERATIONS)
+    run_all(paper.jobs(names, SEEDS), processes)
+    print(paper.report(names, SEEDS))
+
+
+@main.command("full-length", help=full_length.__doc__)
+@processes
+def run_full_length(processes: int) -> None:
+    run_all(full_length.jobs(), processes)
+    print(full_length.report())
+
+
+@main.command("traps", help="Tasks on which a reward model goes wrong.")
+@processes
+def run_traps(processes: int) -> None:
+    run_all(robustness.jobs(), processes)
+    print(robustness.report())
+
+
+@main.command("coverage", help="How often the final interval holds the true return.")
+def run_coverage() -> None:
+    print(robustness.coverage_report())
+
+
+@main.command("cost", help=cost.__doc__)
+def run_cost() -> None:
+    print(cost.report())
+
+
+@main.command("sobolev", help=sobolev.__doc__)
+def run_sobolev() -> None:
+    print(sobolev.report())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The training loop, and the weighted policy gradients that it applies."""

@@ -1,0 +1,86 @@
+"""An RLlib `Algorithm` around the one loop. RLlib owns the runners, the loop all the rest."""
+
+import math
+from abc import abstractmethod
+from functools import partial
+from typing import Any
+
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.utils.metrics import (
+    ENV_RUNNER_RESULTS,
+    EPISODE_RETURN_MEAN,
+    NUM_ENV_STEPS_SAMPLED_LIFETIME,
+)
+
+from pgkq_actors.policy import Weights, load_weights, weights_of
+from pgkq_actors.rollout import Rollout, Shard
+from pgkq_learner.loop import Loop
+from pgkq_protos.errors import PgkqError
+
+
+class ModuleHolder(TorchLearner):
+    """Holds the module for RLlib's `get_weights`. The loop makes the updates."""
+
+    def configure_optimizers(self) -> None:
+        """The loop has its own optimiser."""
+
+    def compute_loss_for_module(self, **kwargs: Any) -> Any:
+        raise PgkqError("pgkq learns from paid scores only, through Algorithm.train()")
+
+
+class GroupSampler:
+    """Spreads shards over an `EnvRunnerGroup`."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def sample(self, weights: Weights, shards: list[Shard]) -> list[Rollout]:
+        workers = self._group.healthy_worker_ids()[: len(shards)]
+        done: dict[Shard, list[Rollout]] = {}
+        if workers:
+            calls = [
+                partial(_sample, weights, shards[i :: len(workers)]) for i in range(len(workers))
+            ]
+            for result in self._group.foreach_env_runner(
+                calls, local_env_runner=False, remote_worker_ids=workers
+            ):
+                done |= result
+        # RLlib only logs a runner's failure. Any runner gives the same episodes, or the same error.
+        done |= _sample(weights, [s for s in shards if s not in done], self._group.local_env_runner)
+        return [rollout for shard in shards for rollout in done[shard]]
+
+
+def _sample(weights: Weights, shards: list[Shard], runner: Any) -> dict[Shard, list[Rollout]]:
+    return {shard: runner.sample(weights=weights, shards=[shard]) for shard in shards}
+
+
+class LoopAlgorithm(Algorithm):
+    """One `train()` is one iteration. The result has the progress line under "pgkq"."""
+
+    @property
+    @abstractmethod
+    def loop(self) -> Loop: ...
+
+    def training_step(self) -> None:
+        if self.loop.is_finished:
+            raise PgkqError("the run has finished: raise its budget or iterations to go on")
+        before = self.loop.progress.env_steps if self.loop.progress else 0
+        steps = self.loop.step().env_steps - before
+        key = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
+        self.metrics.log_value(key, steps, reduce="lifetime_sum")
+        self.publish_weights()
+
+    def step(self) -> dict[str, Any]:
+        result: dict[str, Any] = super().step()
+        if progress := self.loop.progress:
+            returns = progress.predicted_return, progress.measured_return, math.nan
+            mean = next(value for value in returns if value is not None)
+            result[ENV_RUNNER_RESULTS][EPISODE_RETURN_MEAN] = mean
+            result |= {"pgkq": progress.model_dump(), "done": self.loop.is_finished}
+        return result
+
+    def publish_weights(self) -> None:
+        """Bring `get_module` and `get_weights` up to date."""
+        load_weights(self.get_module().policy, weights_of(self.loop.learner.policy))
+        self.learner_group.set_weights({"default_policy": self.get_module().get_state()})

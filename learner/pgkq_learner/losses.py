@@ -1,0 +1,51 @@
+"""Advantages and losses. Arrays in, arrays out."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgkq_protos.episode import Array, summed_to_end
+
+
+def advantages(rewards: Array, values: Array, gamma: float, trace_decay: float) -> Array:
+    """Return GAE's A_t = sum_k (gamma lambda)^k (r + gamma V' - V)_{t+k}.
+
+    Rewards are [T] and values [T + 1], the last being 0 if nothing follows the episode.
+    With lambda = 1 this is the reward-to-go less V(s_t).
+    """
+    return summed_to_end(rewards + gamma * values[1:] - values[:-1], gamma * trace_decay)
+
+
+def bonus_advantages(bonus: float, values: Array, trust: float) -> Array:
+    """Return each step's advantage from a bonus for the whole episode, given its forecasts [T].
+
+    The bonus less the forecast is exact, and noisy. The forecast's rise over the next fifth or so
+    of the episode is less noisy, and only as right as the critic. `trust` is the latter's share.
+    """
+    rises = np.diff(values, append=bonus)
+    decay = 1 - 1 / max(10, len(values) / 5)
+    return trust * summed_to_end(rises, decay) + (1 - trust) * (bonus - values)
+
+
+def explained_share(actual: Array, forecast: Array) -> float:
+    if len(actual) < 2 or not actual.var():
+        return 0.0
+    return max(0.0, float(1 - (actual - forecast).var() / actual.var()))
+
+
+def vpg_loss(log_probs: Tensor, advantage: Tensor, weights: Tensor) -> Tensor:
+    """Return -sum_t w_t A_t log pi_t, over steps [rows]."""
+    return -(weights * advantage * log_probs).sum()
+
+
+def ppo_loss(log_ratios: Tensor, advantage: Tensor, weights: Tensor, clip: float) -> Tensor:
+    """Return -sum_t w_t min(rho_t A_t, clip(rho_t) A_t), over steps [rows]."""
+    ratios = log_ratios.clamp(max=20).exp()
+    clipped = ratios.clamp(1 - clip, 1 + clip)
+    return -(weights * torch.minimum(ratios * advantage, clipped * advantage)).sum()
+
+
+def weighted_moments(values: Array, weights: Array) -> tuple[float, float]:
+    """Return the mean and the standard deviation."""
+    mean = np.average(values, weights=weights)
+    return float(mean), float(np.sqrt(np.average((values - mean) ** 2, weights=weights)))

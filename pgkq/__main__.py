@@ -1,0 +1,3 @@
+from pgkq.cli import main
+
+main()

@@ -1,0 +1,116 @@
+"""What a run tells the user: its terms, a progress bar, and a summary."""
+
+import os
+import shlex
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from pgkq.folder import shown_reward
+from pgkq.plans import Plan
+from pgkq_learner.checkpoint import Progress
+from pgkq_protos.selection import Estimate
+
+BAR = "{percentage:3.0f}%|{bar:12}| {n}/{total}, {remaining} left{postfix}"
+
+
+class Display:
+    def __init__(self, plan: Plan) -> None:
+        self._settings = plan.settings
+        inside = plan.folder.is_relative_to(os.getcwd())
+        self._folder = os.path.relpath(plan.folder) if inside else str(plan.folder)
+        self._bar: tqdm[Any] | None = None
+        self._figure = self._first_figure = self._status = self._notice = ""
+
+    def begin(self, last: Progress | None) -> None:
+        settings = self._settings
+        reward = "a simulated rater" if settings.reward == "simulated" else shown_reward(settings)
+        direction = "lower" if settings.minimize else "higher"
+        self._say(
+            f"{settings.env} with {settings.method}; reward: {reward} ({direction} is better)"
+        )
+        self._say(
+            f"Budget: at most {settings.max_paid} paid episodes, "
+            f"in at most {settings.last_iteration} iterations. Run folder: {self._folder}"
+        )
+        self._status = f"paid {last.paid if last else 0}/{settings.max_paid}"
+        self._bar = tqdm(
+            total=settings.last_iteration,
+            initial=last.iteration if last else 0,
+            bar_format=BAR,
+            postfix=self._status,
+            disable=settings.quiet,
+            mininterval=0.2 if sys.stderr.isatty() else 5,
+            miniters=0,
+            smoothing=0,
+        )
+
+    def waiting(self, count: int) -> None:
+        if self._bar is not None and count:
+            self._bar.set_postfix_str(f"{self._status}, waiting for {count}", refresh=False)
+            self._bar.update(0)
+
+    def advance(self, progress: Progress) -> None:
+        if progress.predicted_return is not None:
+            self._figure = f"{progress.predicted_return:.4g} (predicted)"
+        elif progress.measured_return is not None:
+            self._figure = f"{progress.measured_return:.4g} (measured)"
+        self._first_figure = self._first_figure or self._figure
+        parts = [f"return {self._figure}"] * bool(self._figure) + [self._spending(progress)]
+        self._status = ", ".join(parts)
+        if progress.notice != self._notice:
+            tqdm.write(progress.notice or "The scores have become predictable.", sys.stderr)
+            self._notice = progress.notice
+        if self._bar is not None:
+            self._bar.set_postfix_str(self._status, refresh=False)
+            self._bar.update()
+
+    def stopped(self) -> None:
+        self.close()
+        self._say(
+            f"Stopped, with all that was paid for saved: pgkq resume {shlex.quote(self._folder)}"
+        )
+
+    def finished(self, last: Progress) -> None:
+        self.close()
+        self._say(
+            f"Finished {last.iteration} iterations in {last.seconds:.0f} s: "
+            f"{last.episodes:,} episodes rolled out, {self._spending(last)}."
+        )
+        if last.notice:
+            self._say(last.notice)
+        elif self._figure != self._first_figure:
+            self._say(f"Return while exploring: from {self._first_figure} to {self._figure}.")
+        if last.evaluation:
+            self._say(_evaluation_line(last.evaluation))
+        self._say(f"The policy: pgkq.load_policy({self._folder!r})")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _spending(self, progress: Progress) -> str:
+        counts = {
+            "failed": progress.failed,
+            "repeated": progress.repeated,
+            "reused": progress.reused,
+        }
+        extras = [f"{count} {name}" for name, count in counts.items() if count]
+        return ", ".join([f"paid {progress.paid}/{self._settings.max_paid}", *extras])
+
+    def _say(self, text: str) -> None:
+        if not self._settings.quiet:
+            print(text, flush=True)
+
+
+def _evaluation_line(result: Estimate) -> str:
+    total = result.scored + result.failed + result.wild
+    basis = f"{total} fresh paid episode{'s' * (total > 1)}, most likely actions"
+    basis += f", {result.failed} failed" + f", {result.wild} wild and left out" * bool(result.wild)
+    if result.mean is None:
+        return f"Final return: unknown ({basis})."
+    interval = "too few for an interval"
+    if result.interval:
+        interval = f"95% interval {result.interval[0]:.4g} to {result.interval[1]:.4g}"
+    return f"Final return: {result.mean:.4g}, {interval} ({basis})."

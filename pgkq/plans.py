@@ -1,0 +1,67 @@
+"""Turns what the user asked for into the plan of a new run, or of a resumed one."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pgkq.config import OWN_FUNCTION, gather
+from pgkq.folder import SECRET_URL, Manifest, new_folder
+from pgkq_evaluator.backends import RewardFunction
+from pgkq_learner.checkpoint import CHECKPOINT, Checkpoint, Progress
+from pgkq_protos.errors import PgkqError
+from pgkq_protos.settings import FIXED_FOR_A_RUN, Settings
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    function: RewardFunction | None
+    folder: Path
+    is_new: bool
+
+
+def plan_new(options: dict[str, Any]) -> Plan:
+    values, function = gather(options)
+    settings = Settings.parse(values)
+    return Plan(settings, function, new_folder(settings).absolute(), is_new=True)
+
+
+def plan_resumed(folder: Path, options: dict[str, Any]) -> Plan:
+    saved = Manifest.load(folder).settings
+    changes, function = gather(options)
+    if not Path(saved["workdir"]).is_dir():
+        del saved["workdir"]
+    settings, before = Settings.parse(saved | changes), Settings.parse(saved)
+    for name in FIXED_FOR_A_RUN:
+        if getattr(settings, name) != getattr(before, name):
+            raise PgkqError(
+                f"{name} cannot change within a run: start a new one with --ledger {folder}"
+            )
+    if settings.reward == OWN_FUNCTION and function is None:
+        raise PgkqError("this run's reward is a Python function: pass it again, as reward=...")
+    if settings.reward == SECRET_URL:
+        raise PgkqError("this run's reward URL has credentials, so it was not saved: pass --reward")
+    if (folder / CHECKPOINT).exists() and (last := Checkpoint.load(folder).progress):
+        settings = _extended(settings, last, has_length="iterations" in changes)
+    return Plan(settings, function, folder.absolute(), is_new=False)
+
+
+def _extended(settings: Settings, last: Progress, has_length: bool) -> Settings:
+    """Give a larger budget the iterations that it needs."""
+    if settings.max_paid < last.paid:
+        raise PgkqError(f"budget: {last.paid} episodes are already paid for")
+    if settings.last_iteration < last.iteration:
+        raise PgkqError(f"iterations: {last.iteration} are already done")
+    if (
+        has_length
+        or settings.max_paid <= last.budget
+        or settings.last_iteration > last.last_iteration
+    ):
+        return settings
+    if settings.batch_price:
+        more = math.ceil((settings.max_paid - last.paid) / settings.batch_price) + settings.lag
+        iterations = last.iteration + more
+    else:
+        iterations = math.ceil(last.last_iteration * settings.max_paid / last.budget)
+    return settings.model_copy(update={"iterations": iterations})

@@ -1,0 +1,130 @@
+"""pgkq as an RLlib algorithm: `PGKQConfig().environment(...).pgkq(...).build_algo()`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+from pgkq.config import gather
+from pgkq.folder import MANIFEST, Manifest, copy_run
+from pgkq.plans import Plan, plan_new, plan_resumed
+from pgkq.wiring import running
+from pgkq_actors.local_ray import ray_session
+from pgkq_actors.runner import PolicyModule, Runner
+from pgkq_learner.algorithm import GroupSampler, LoopAlgorithm, ModuleHolder
+from pgkq_learner.loop import Loop
+from pgkq_protos.errors import PgkqError
+from pgkq_protos.settings import Settings
+
+COPY, ORIGIN = "pgkq", "pgkq-origin.txt"  # in an RLlib checkpoint
+
+
+class PGKQConfig(AlgorithmConfig):
+    """`environment`, `env_runners` and `debugging(seed=)` work as usual. The rest is `pgkq`."""
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        self.pgkq_settings: dict[str, Any] = {}
+        super().__init__(algo_class=algo_class or PGKQ)
+        self.env_runner_cls = Runner
+        self.delay_between_env_runner_restarts_s = 1.0
+        self._dont_auto_sync_env_runner_states = True
+
+    def pgkq(self, **settings: Any) -> Self:
+        """Take the keywords of `pgkq.train`."""
+        self.pgkq_settings = {"workdir": Path.cwd(), **self.pgkq_settings, **settings}
+        return self
+
+    def options(self) -> dict[str, Any]:
+        if not isinstance(self.env, str):
+            raise PgkqError(
+                "name the environment as a Gymnasium id, module:Id-v0 or file.py:factory"
+            )
+        from_rllib = {
+            "env": self.env,
+            "env_kwargs": dict(self.env_config) or None,
+            "seed": self.seed,
+        }
+        return {**from_rllib, **self.pgkq_settings}
+
+    def runner_settings(self) -> Settings:
+        return Settings.parse(gather(self.options())[0])
+
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(module_class=PolicyModule)
+
+    def get_default_learner_class(self) -> type:
+        return ModuleHolder
+
+    @property
+    def _model_config_auto_includes(self) -> dict[str, Any]:
+        return {"hidden": self.runner_settings().hidden}
+
+
+class PGKQ(LoopAlgorithm):
+    """The run starts at the first `train()`, so that a restored algorithm starts no second one."""
+
+    def __init__(self, config: Any = None, **kwargs: Any) -> None:
+        self._loop: Loop | None = None
+        self._plan: Plan | None = None
+        self._run, self._ray = ExitStack(), ExitStack()
+        runners = config.get("num_env_runners", 0) if config else 0
+        self._ray.enter_context(ray_session(None, max(runners, 1)))
+        try:
+            super().__init__(config, **kwargs)
+        except BaseException:
+            self._ray.close()
+            raise
+
+    @classmethod
+    def get_default_config(cls) -> PGKQConfig:
+        return PGKQConfig()
+
+    @property
+    def run_dir(self) -> Path:
+        """The run folder, for `pgkq.load_policy` and `pgkq resume`."""
+        return self._planned().folder
+
+    def _planned(self) -> Plan:
+        if self._plan is None:
+            in_trial = {"out": Path(self.logdir, COPY)} if self._trial_info else {}
+            self._plan = plan_new(in_trial | self.config.options())
+        return self._plan
+
+    @property
+    def loop(self) -> Loop:
+        if self._loop is None:
+            self._loop = self._run.enter_context(
+                running(self._planned(), GroupSampler(self.env_runner_group))
+            )
+        return self._loop
+
+    def save_to_path(self, path: Any = None, **kwargs: Any) -> str:
+        saved: str = super().save_to_path(path, **kwargs)
+        if self._loop is not None:
+            copy_run(self.run_dir, Path(saved, COPY))
+            Path(saved, ORIGIN).write_text(str(self.run_dir))
+        return saved
+
+    def restore_from_path(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        """Go on in the original run folder if it is there, since it may have paid for more."""
+        super().restore_from_path(path, *args, **kwargs)
+        copy = Path(path, COPY)
+        if not copy.exists():
+            return
+        self._run.close()
+        folder = Path(Path(path, ORIGIN).read_text())
+        if (
+            not (folder / MANIFEST).exists()
+            or Manifest.load(folder).run_id != Manifest.load(copy).run_id
+        ):
+            self._plan = None
+            copy_run(copy, folder := self.run_dir)
+        options = {name: value for name, value in self.config.options().items() if name != "out"}
+        self._plan, self._loop = plan_resumed(folder, options), None
+        self.publish_weights()
+
+    def cleanup(self) -> None:
+        with self._ray, self._run:
+            super().cleanup()

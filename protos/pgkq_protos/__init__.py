@@ -1,0 +1,1 @@
+"""What the parts of pgkq share: messages, episodes, settings and the environment spec."""

@@ -1,0 +1,50 @@
+"""An episode without its rewards."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Observations = Array | dict[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """T steps in an environment, as a reward function sees them.
+
+    Attributes:
+        id: unique across runs, and safe as a file name.
+        seed: the seed that was passed to `env.reset`.
+        observations: [T + 1, ...], raw. A dict of such arrays for Dict and Tuple spaces.
+        actions: [T, ...], exactly as passed to `env.step`.
+        terminated: whether the environment ended the episode, and not a time limit.
+        info: for each key that the user named, T values, with None where a step had none.
+    """
+
+    id: str
+    seed: int
+    observations: Any
+    actions: Array
+    terminated: bool
+    info: dict[str, list[Any]] = field(default_factory=dict)
+
+    @property
+    def truncated(self) -> bool:
+        return not self.terminated
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+
+def observation_parts(observations: Observations) -> dict[str, Array]:
+    """Return the arrays by path. A space with no parts has the empty path."""
+    return observations if isinstance(observations, dict) else {"": observations}
+
+
+def summed_to_end(values: Array, discount: float) -> Array:
+    """Return y_t = sum_{u >= t} discount^(u - t) values_u along the first axis."""
+    from scipy.signal import lfilter  # slow to import, and reward workers never need it
+
+    return np.asarray(lfilter([1.0], [1.0, -discount], values[::-1], axis=0)[::-1])

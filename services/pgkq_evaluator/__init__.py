@@ -1,0 +1,1 @@
+"""The reward server, and the back ends that it gets scores from."""

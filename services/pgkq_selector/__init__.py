@@ -1,0 +1,1 @@
+"""Chooses the episodes to pay for, buys their scores, and keeps the ledger."""

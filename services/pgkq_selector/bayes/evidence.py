@@ -1,0 +1,133 @@
+"""Weighs the kernel's parts by marginal likelihood.
+
+There are hundreds of weights and often only tens of scores, so the best-fitting weights would
+explain the noise too. Their logarithms get a normal prior and a mean-field posterior instead.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgkq_protos.episode import Array
+from pgkq_selector.bayes import features as roles
+from pgkq_selector.bayes.basis import LINEAR
+from pgkq_selector.bayes.features import Columns
+from pgkq_selector.networks import generator_from
+
+ROLES, SHAPES = roles.OFFSET + 1, 4
+NOISE_FLOOR = 1e-4  # of the scores' variance
+STEPS = 60
+# Draws at the posterior's full width are slow to find a simple reward; at none, they fit noise.
+TEMPERING = 0.6
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Paid observations, each a single reward or a whole episode's score."""
+
+    rows: Tensor  # [n, columns]
+    summaries: Tensor  # [n, width], of the episode that each belongs to
+    is_last: Tensor  # [n]: only an observation with the last step sees the whole-episode part
+    targets: Tensor  # [n], standardised
+
+
+@dataclass(frozen=True)
+class Kernel:
+    variances: Array  # [columns], of the features' coefficients
+    rbf_variance: float
+    rbf_rates: Array  # [width], inverse length scales on the summaries
+    noise: float
+
+
+def rbf(left: Tensor, right: Tensor) -> Tensor:
+    squares = left.square().sum(1)[:, None] + right.square().sum(1)
+    return (left @ right.T - squares / 2).exp()
+
+
+class Prior:
+    """Maps standard normal numbers to all the kernel's weights, in units of the scores' variance.
+
+    A column's log variance is a sum of effects: of its role, of its shape in that role, of its
+    input in any role, and of its own. So evidence about one column informs those like it.
+    """
+
+    def __init__(self, columns: Columns, summary_width: int) -> None:
+        role, inputs = columns.role, columns.inputs
+        kind = role * SHAPES + columns.shape
+        effects = [  # how many there are, which one each column has, and their spread
+            (1, 0 * role, 1.5),
+            (ROLES, role, 1.5),
+            (ROLES * SHAPES, kind, 1.0),
+            (inputs, columns.input, 2.0),
+            (ROLES * SHAPES * inputs, kind * inputs + columns.input, 2.2),
+        ]
+        starts = np.cumsum([0, *(count for count, _, _ in effects)])
+        self._places = torch.from_numpy(np.stack([e[1] for e in effects]) + starts[:-1, None])
+        self._rates = slice(starts[-1], starts[-1] + summary_width)
+        spreads = [np.full(count, spread) for count, _, spread in effects]
+        # Then each of the RBF's rates, and the four effects that `__call__` names.
+        spreads += [np.full(summary_width, 2.0), np.array([3.0, 2.5, 1.0, 2.5])]
+        self._spreads = torch.from_numpy(np.concatenate(spreads))
+        self.size = len(self._spreads)
+
+        is_whole = (role >= roles.LAST) & (role != roles.OFFSET)
+        means = -np.log(4.0 * inputs) - 2.5 + 0.3 * (columns.shape != LINEAR) - 3.5 * is_whole
+        means[role == roles.STATE] -= 2  # a sum over steps can hardly tell it from the next state
+        means[(role == roles.AVERAGE) & (columns.shape == LINEAR)] -= 4  # the steps have this one
+        means[np.isin(role, [roles.EFFORT, roles.ALIVE])] += 2.5  # each stands for many inputs
+        means[role == roles.DEEP] += 1.5
+        means[role == roles.OFFSET] = 0
+        self._means, self._is_whole = torch.from_numpy(means), torch.from_numpy(is_whole)
+        self._rate_mean = -np.log(summary_width) - 1
+
+    def __call__(self, normal: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the variances, the RBF's variance and rates, and the noise."""
+        effects = normal * self._spreads
+        of_whole_episodes, of_rbf, of_rates, of_noise = effects[-4:]
+        logs = self._means + effects[self._places].sum(0) + self._is_whole * of_whole_episodes
+        rates = ((self._rate_mean + of_rates + effects[self._rates]) / 2).exp()
+        rbf_variance = (of_whole_episodes + of_rbf - 4).exp()
+        return logs.exp(), rbf_variance, rates, NOISE_FLOOR + (of_noise - 3).exp()
+
+
+def log_evidence(
+    sample: Sample, variances: Tensor, scale: Tensor, rates: Tensor, noise: Tensor
+) -> Tensor:
+    """Return log p(targets), up to a constant."""
+    scaled = sample.summaries * rates
+    gram = (sample.rows * variances) @ sample.rows.T
+    gram = gram + scale * rbf(scaled, scaled) * torch.outer(sample.is_last, sample.is_last)
+    gram = gram + torch.eye(len(gram)) * (noise + 1e-12 * gram.detach().trace())
+    with torch.no_grad():
+        factor = torch.linalg.cholesky(gram)
+        inverse = torch.cholesky_inverse(factor)
+        weights = inverse @ sample.targets
+        value = -(weights @ sample.targets) / 2 - factor.diagonal().log().sum()
+        slope = (torch.outer(weights, weights) - inverse) / 2
+    # The closed-form derivative costs a third of differentiating through the factorisation.
+    return value + (slope * (gram - gram.detach())).sum()
+
+
+def fit_kernel(
+    sample: Sample, columns: Columns, belief: Array | None, rng: np.random.Generator
+) -> tuple[Kernel, Array]:
+    """Improve a belief, [2, size] means and log spreads, and return its kernel with it."""
+    prior = Prior(columns, sample.summaries.shape[1])
+    steps = STEPS * (2 if belief is None else 1)
+    if belief is None:
+        belief = np.stack([np.zeros(prior.size), np.full(prior.size, -0.3)])
+    parameters = torch.tensor(belief, requires_grad=True)
+    optimiser, generator = torch.optim.Adam([parameters], betas=(0.8, 0.95)), generator_from(rng)
+    for step in range(steps):
+        optimiser.param_groups[0]["lr"] = 0.2 * (1 - step / steps)
+        mean, log_spread = parameters
+        draw = mean + TEMPERING * log_spread.exp() * torch.randn(prior.size, generator=generator)
+        divergence = (mean.square() + (2 * log_spread).exp()).sum() / 2 - log_spread.sum()
+        optimiser.zero_grad()
+        (divergence - log_evidence(sample, *prior(draw))).backward()
+        optimiser.step()
+    variances, scale, rates, noise = prior(parameters.detach()[0])
+    kernel = Kernel(variances.numpy(), float(scale), rates.numpy(), float(noise))
+    return kernel, parameters.detach().numpy()

@@ -1,0 +1,151 @@
+"""The features of steps, and of whole episodes, in which the reward is taken to be linear."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgkq_protos.episode import Array
+from pgkq_protos.snapshot import State
+from pgkq_selector.bayes.basis import LINEAR, SQUARE, Basis
+from pgkq_selector.method import Trace
+from pgkq_selector.networks import load_arrays, perceptron
+
+# A column's role. The first six belong to steps, and the others to whole episodes.
+STATE, NEXT_STATE, ACTION, EFFORT, DEEP, ALIVE, LAST, AVERAGE, LENGTH, OFFSET = range(10)
+DEEP_WIDTH = 48
+SAMPLE_STEPS = 4096
+GROUP_STEPS = 2048  # features are made for about this many steps at a time, to stay in cache
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What each feature is about. The prior shares strength along each of these."""
+
+    role: Array
+    shape: Array
+    input: Array  # states, then actions, then one number for all else
+    inputs: int
+
+
+def summaries(traces: list[Trace]) -> Array:
+    """Return each episode's last state, average state and action, length, and ending."""
+    rows = [
+        np.concatenate(
+            [t.states[-1], t.states[1:].mean(0), t.actions.mean(0), [len(t), t.terminated]]
+        )
+        for t in traces
+    ]
+    return np.array(rows, np.float32)
+
+
+def in_groups(traces: list[Trace]) -> Iterator[slice]:
+    start, steps = 0, 0
+    for end, trace in enumerate(traces, 1):
+        steps += len(trace)
+        if steps >= GROUP_STEPS or end == len(traces):
+            yield slice(start, end)
+            start, steps = end, 0
+
+
+class Features:
+    def __init__(self, state: Basis, action: Basis, last: Basis, average: Basis, ending: Basis):
+        self._state, self._action = state, action
+        self._summary = last, average, ending
+        self._inputs = 2 * len(state.centre) + len(action.centre)
+        sizes = [self._inputs, DEEP_WIDTH, DEEP_WIDTH, 1]
+        self.network = perceptron(sizes, np.random.default_rng(0)).requires_grad_(False)
+        self.step_gain = 1.0
+
+    @classmethod
+    def fit(cls, traces: list[Trace], rng: np.random.Generator) -> "Features":
+        """Scale the features to the ground that these episodes cover."""
+
+        def sample(parts: list[Array]) -> Array:
+            rows = np.concatenate(parts)
+            extremes = np.concatenate([rows.argmin(axis=0), rows.argmax(axis=0)])
+            return np.asarray(rows[np.append(rng.integers(len(rows), size=SAMPLE_STEPS), extremes)])
+
+        width = traces[0].states.shape[1]
+        return cls(
+            Basis.fit(sample([trace.states for trace in traces])),
+            Basis.fit(sample([trace.actions for trace in traces])),
+            *map(Basis.fit, np.split(summaries(traces), [width, -2], axis=1)),
+        )
+
+    def steps(self, traces: list[Trace]) -> Tensor:
+        """Return [steps, columns] for the episodes' steps, one episode after another."""
+        states, actions, before = _joined(traces)
+        of_states, of_actions = self._state(states), self._action(actions)
+        squares = of_actions[:, self._action.columns()[1] == SQUARE]
+        effort = squares.sum(1, keepdim=True) * max(squares.shape[1], 1) ** -0.5
+        hidden = self.network[:-1](self._deep_inputs(states, actions, before))
+        deep = [self.network[-1](hidden), hidden * DEEP_WIDTH**-0.5]
+        parts = [of_states[before], of_states[before + 1], of_actions, effort, *deep]
+        return torch.cat([*parts, torch.ones(len(actions), 1)], 1).mul_(self.step_gain)
+
+    def deep_inputs(self, traces: list[Trace]) -> Tensor:
+        return self._deep_inputs(*_joined(traces))
+
+    def _deep_inputs(self, states: Tensor, actions: Tensor, before: Tensor) -> Tensor:
+        scaled = self._state.scaled(states)
+        after = scaled[before + 1]
+        return 2 * torch.cat([after, after - scaled[before], self._action.scaled(actions)], 1)
+
+    def episodes(self, summary: Array) -> tuple[Tensor, Tensor]:
+        """Return the additive features of whole episodes, and their scaled summaries."""
+        width = len(self._state.centre)
+        parts = torch.from_numpy(summary).tensor_split([width, -2], 1)
+        pairs = list(zip(self._summary, parts, strict=True))
+        additive = torch.cat(
+            [*(basis(part) for basis, part in pairs), torch.ones(len(summary), 1)], 1
+        )
+        return additive, torch.cat([basis.scaled(part) for basis, part in pairs], 1)
+
+    def columns(self) -> Columns:
+        """Describe the columns of `steps`, and then those of `episodes`."""
+        states = len(self._state.centre)
+        other = states + len(self._action.centre)
+        last, average, ending = self._summary
+        blocks = [
+            _block(STATE, *self._state.columns()),
+            _block(NEXT_STATE, *self._state.columns()),
+            _block(ACTION, self._action.columns()[0] + states, self._action.columns()[1]),
+            _block(EFFORT, other, [LINEAR]),
+            _block(DEEP, other, [LINEAR] + [SQUARE] * DEEP_WIDTH),
+            _block(ALIVE, other, [LINEAR]),
+            _block(LAST, *last.columns()),
+            _block(AVERAGE, *average.columns()),
+            _block(LENGTH, other, ending.columns()[1]),
+            _block(OFFSET, other, [LINEAR]),
+        ]
+        role, shape, inputs = np.concatenate(blocks, axis=1)
+        return Columns(role, shape, inputs, other + 1)
+
+    def state(self) -> State:
+        return {
+            "bases": [asdict(basis) for basis in (self._state, self._action, *self._summary)],
+            "network": dict(self.network.state_dict()),
+            "step_gain": self.step_gain,
+        }
+
+    @classmethod
+    def restore(cls, state: State) -> "Features":
+        features = cls(*(Basis(**basis) for basis in state["bases"]))
+        load_arrays(features.network, state["network"])
+        features.step_gain = state["step_gain"]
+        return features
+
+
+def _block(role: int, inputs: Array | int, shapes: Array | list[int]) -> Array:
+    return np.array(np.broadcast_arrays(role, shapes, inputs), np.int64)
+
+
+def _joined(traces: list[Trace]) -> tuple[Tensor, Tensor, Tensor]:
+    """Return all states, all actions, and for each action the row of the state before it."""
+    states = torch.from_numpy(np.concatenate([trace.states for trace in traces]))
+    actions = torch.from_numpy(np.concatenate([trace.actions for trace in traces]))
+    episode = np.repeat(np.arange(len(traces)), list(map(len, traces)))
+    return states, actions, torch.from_numpy(np.arange(len(actions)) + episode)

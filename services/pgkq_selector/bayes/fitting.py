@@ -1,0 +1,180 @@
+"""Fits the features and the kernel to a bounded sample of what was paid for."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgkq_protos.episode import Array
+from pgkq_protos.snapshot import State
+from pgkq_selector.bayes.evidence import Kernel, Sample, fit_kernel, rbf
+from pgkq_selector.bayes.features import Features, in_groups, summaries
+from pgkq_selector.method import Trace
+
+KERNEL_ROWS = 192  # observations that weigh the kernel's parts
+NETWORK_ROWS = 64  # the fewest others that are worth training the deep part on
+NETWORK_STEPS, NETWORK_BATCH = 300, 256
+SAMPLE_EPISODES, SAMPLE_STEPS = 1024, 200_000
+
+# What was paid for an episode: [T] rewards, or [1] score.
+Observed = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A prior under which the standardised observations are linear in the features."""
+
+    features: Features
+    kernel: Kernel
+    belief: Array
+    centres: Array  # scaled summaries, on which the RBF part is made of features
+    offset: float
+    scale: float
+
+    @cached_property
+    def _nystrom(self) -> tuple[Tensor, Tensor]:
+        centres = torch.from_numpy(self.centres * self.kernel.rbf_rates)
+        factor = torch.linalg.cholesky(rbf(centres, centres) + 1e-6 * torch.eye(len(centres)))
+        return centres, factor
+
+    def episode_rows(self, summary: Array) -> Tensor:
+        """Return the whole-episode features, with Nystrom's for the RBF last."""
+        additive, scaled = self.features.episodes(summary)
+        centres, factor = self._nystrom
+        near = rbf(centres, scaled * torch.from_numpy(self.kernel.rbf_rates))
+        return torch.cat([additive, torch.linalg.solve_triangular(factor, near, upper=False).T], 1)
+
+    @property
+    def prior_std(self) -> Tensor:
+        of_rbf = np.full(len(self.centres), self.kernel.rbf_variance)
+        return torch.from_numpy(np.append(self.kernel.variances, of_rbf)).sqrt()
+
+    def state(self) -> State:
+        plain = {name: getattr(self, name) for name in ("belief", "centres", "offset", "scale")}
+        return {**plain, "features": self.features.state(), "kernel": asdict(self.kernel)}
+
+    @classmethod
+    def restore(cls, state: State) -> "Fit":
+        features, kernel = Features.restore(state["features"]), Kernel(**state["kernel"])
+        return cls(**{**state, "features": features, "kernel": kernel})
+
+
+def pooled(rows: Tensor, counts: list[int]) -> Tensor:
+    """Sum consecutive rows, `counts` at a time."""
+    owners = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
+    return rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, owners, rows)
+
+
+def spans(trace: Trace, observed: Array) -> list[int]:
+    """Return how many steps each observation covers: one, or all."""
+    return [len(trace) // len(observed)] * len(observed)
+
+
+def fit(
+    observed: Observed,
+    load: Callable[[str], Trace],
+    batch: list[Trace],
+    previous: Fit | None,
+    rng: np.random.Generator,
+) -> Fit:
+    """The unpaid `batch` only sets the features' ranges, so that they reach where the policy is."""
+    traces = _sample_episodes(list(observed), load, rng)
+    values = np.concatenate([observed[trace.id] for trace in traces])
+    offset, scale = float(values.mean()), float(values.std())
+    scale = scale if scale > 1e-9 * abs(offset) else abs(offset) or 1.0
+    targets = torch.from_numpy((values - offset) / scale)
+    counts = [count for trace in traces for count in spans(trace, observed[trace.id])]
+    owners = np.repeat(np.arange(len(traces)), [len(observed[trace.id]) for trace in traces])
+    is_last = np.append(np.diff(owners) > 0, True)
+
+    nearby = batch[:: max(1, sum(map(len, batch)) // 8192)]
+    features = Features.fit(traces + nearby, rng)
+    if previous is not None:
+        features.network.load_state_dict(previous.features.network.state_dict())
+    if len(counts) < sum(counts):
+        features.step_gain = _gain_for_sums(features, traces[:32] + nearby[:32])
+
+    # The deep part trains on other observations than those that decide how far to trust it.
+    judging, training = _split(values, is_last, rng)
+    if len(training) >= NETWORK_ROWS:
+        _train_network(features, traces, np.array(counts), targets, training, rng)
+    additive, scaled = features.episodes(summaries(traces))
+    last = torch.from_numpy(is_last[judging]).double()
+    steps = _pooled_steps(features, traces, observed, owners, judging)
+    rows = torch.cat([steps, additive[owners[judging]] * last[:, None]], 1)
+    sample = Sample(rows, scaled[owners[judging]].double(), last, targets[judging])
+    kernel, belief = fit_kernel(
+        sample, features.columns(), previous.belief if previous else None, rng
+    )
+    return Fit(features, kernel, belief, scaled[:256].double().numpy(), offset, scale)
+
+
+def _sample_episodes(
+    ids: list[str], load: Callable[[str], Trace], rng: np.random.Generator
+) -> list[Trace]:
+    """Take the newest few, and others at random, up to a bound."""
+    traces, steps = [], 0
+    for name in [*ids[-16:], *rng.permutation(ids[:-16])][:SAMPLE_EPISODES]:
+        traces.append(load(str(name)))
+        steps += len(traces[-1])
+        if steps > SAMPLE_STEPS:
+            break
+    return traces
+
+
+def _gain_for_sums(features: Features, traces: list[Trace]) -> float:
+    """Scale step features so that their sums vary between episodes about as a score does."""
+    sums = pooled(features.steps(traces), list(map(len, traces)))
+    spread = float(sums.var(0, correction=0).mean().sqrt())
+    return 1 / max(spread, 1.0)
+
+
+def _split(values: Array, is_last: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Sample observations, with room kept for episodes' ends and for the rare large rewards."""
+    order = rng.permutation(len(values))
+    extremes = np.argsort(-np.abs(values - np.median(values)))[:4]
+    first = np.concatenate([extremes, order[is_last[order]][: KERNEL_ROWS // 8], order])
+    order = first[np.sort(np.unique(first, return_index=True)[1])]
+    return np.sort(order[:KERNEL_ROWS]), order[KERNEL_ROWS:]
+
+
+def _pooled_steps(
+    features: Features, traces: list[Trace], observed: Observed, owners: Array, wanted: Array
+) -> Tensor:
+    """Return the step features of the wanted observations, making no others."""
+    places = wanted - np.searchsorted(owners, owners[wanted])
+    pieces = []
+    for owner, place in zip(owners[wanted], places, strict=True):
+        trace = traces[owner]
+        span = len(trace) // len(observed[trace.id])
+        start, end = place * span, (place + 1) * span
+        pieces.append(Trace("", trace.states[start : end + 1], trace.actions[start:end], False))
+    groups = [pieces[group] for group in in_groups(pieces)]
+    return torch.cat([pooled(features.steps(g), list(map(len, g))) for g in groups]).double()
+
+
+def _train_network(
+    features: Features,
+    traces: list[Trace],
+    counts: Array,
+    targets: Tensor,
+    training: Array,
+    rng: np.random.Generator,
+) -> None:
+    inputs, starts = features.deep_inputs(traces), np.cumsum(counts) - counts
+    network = features.network.requires_grad_(True)
+    size = max(4, round(NETWORK_BATCH / counts.mean()))
+    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True)
+    for step, chosen in enumerate(rng.choice(training, (NETWORK_STEPS, size))):
+        optimiser.param_groups[0]["lr"] = 1e-2 * (1 - step / NETWORK_STEPS)
+        lengths = counts[chosen]
+        within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        outputs = network(inputs[np.repeat(starts[chosen], lengths) + within])
+        predicted = pooled(outputs, lengths.tolist())[:, 0] * features.step_gain
+        optimiser.zero_grad()
+        (predicted - targets[chosen]).square().mean().backward()
+        optimiser.step()
+    network.requires_grad_(False)

@@ -1,0 +1,191 @@
+"""The posterior over rewards, given everything paid for so far."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgkq_protos.episode import Array
+from pgkq_protos.snapshot import State
+from pgkq_selector.bayes.features import in_groups, summaries
+from pgkq_selector.bayes.fitting import Fit, Observed, fit, pooled
+from pgkq_selector.method import Trace
+
+REFIT_GROWTH = 1.2
+SLOPE_EPISODES = 8
+PROBES = 16  # steps that stand for an episode when its uncertainty is needed
+
+
+@dataclass(frozen=True)
+class Prediction:
+    rewards: Array  # [T]
+    bonus: float  # the whole-episode part
+
+    @property
+    def total(self) -> float:
+        return float(self.rewards.sum() + self.bonus)
+
+    def of(self, observed: Array) -> Array:
+        """Return what is expected in place of these [T] rewards, or this [1] score."""
+        expected = self.rewards.reshape(len(observed), -1).sum(axis=1)
+        expected[-1] += self.bonus
+        return expected
+
+
+class RewardModel:
+    """Bayesian linear regression on sufficient statistics.
+
+    An observation is the sum of the step features that it covers, plus the whole-episode features
+    if it covers the last step. A reward covers one step and a score covers all.
+    """
+
+    def __init__(self, load: Callable[[str], Trace]) -> None:
+        self._load = load
+        self._fit: Fit | None = None
+        self._fitted_on = 0
+        self.one_score = False
+        self.known: list[str] = []
+
+    @property
+    def fit(self) -> Fit:
+        if self._fit is None:
+            raise RuntimeError("the model has seen no score yet")
+        return self._fit
+
+    def learn(
+        self,
+        observed: Observed,
+        one_score: bool,
+        batch: list[Trace],
+        rng: np.random.Generator,
+        surprised: bool = False,
+    ) -> None:
+        """Condition on exactly `observed`, refitting the prior if that has grown or changed."""
+        known = set(self.known)
+        new = [name for name in observed if name not in known]
+        changed = one_score != self.one_score or not known <= observed.keys()
+        if not (new or changed):
+            return
+        growth = 1.04 if surprised else REFIT_GROWTH
+        if changed or len(observed) >= growth * self._fitted_on:
+            self.one_score, self._fitted_on = one_score, len(observed)
+            self._fit = fit(observed, self._load, batch, self._fit, rng)
+            self._forget()
+            new = list(observed)
+        self._condition(new, observed)
+
+    def _forget(self) -> None:
+        size = len(self.fit.prior_std)
+        self._gram = torch.zeros(size, size, dtype=torch.float64)
+        self._moment = torch.zeros(size, dtype=torch.float64)
+        self.known = []
+
+    def _condition(self, ids: list[str], observed: Observed) -> None:
+        # One episode at a time, so that a resumed run adds the same numbers in the same order.
+        for name in ids:
+            trace = self._load(name)
+            targets = torch.from_numpy((observed[name] - self.fit.offset) / self.fit.scale)
+            steps = self.fit.features.steps([trace]).double()
+            steps = steps.sum(0, keepdim=True) if self.one_score else steps
+            last = torch.cat([steps[-1], self.fit.episode_rows(summaries([trace]))[0]])
+            width = steps.shape[1]
+            self._gram[:width, :width].addmm_(steps[:-1].T, steps[:-1])
+            self._gram.addr_(last, last)
+            self._moment[:width] += targets[:-1] @ steps[:-1]
+            self._moment += targets[-1] * last
+        self.known += ids
+        self._std = self.fit.prior_std / math.sqrt(self.fit.kernel.noise)
+        precision = self._gram * self._std * self._std[:, None]
+        precision.diagonal().add_(1 + 1e-13 * precision.trace())
+        self._factor = torch.linalg.cholesky(precision)
+        solved = torch.cholesky_solve((self._std * self._moment)[:, None], self._factor)
+        self.mean = self._std * solved[:, 0]
+
+    def whiten(self, rows: Tensor) -> Tensor:
+        """Return Z with Z Z^T = rows Sigma rows^T, in units of the noise variance."""
+        scaled = rows.flatten(0, -2) * self._std
+        whitened: Tensor = torch.linalg.solve_triangular(self._factor, scaled.T, upper=False)
+        return whitened.T.reshape(rows.shape)
+
+    def predict(self, traces: list[Trace]) -> list[Prediction]:
+        groups = (self.fit.features.steps(traces[group]) for group in in_groups(traces))
+        steps = torch.cat([rows @ self.mean[: rows.shape[1]].float() for rows in groups])
+        rewards = steps.double().numpy() * self.fit.scale + self.fit.offset * (not self.one_score)
+        parts = np.split(rewards, np.cumsum(list(map(len, traces)))[:-1])
+        return list(map(Prediction, parts, self._bonuses(summaries(traces)).tolist()))
+
+    def _bonuses(self, summary: Array) -> Array:
+        rows = self.fit.episode_rows(summary)
+        bonuses = (rows @ self.mean[-rows.shape[1] :]).numpy()
+        return bonuses * self.fit.scale + self.fit.offset * self.one_score
+
+    def credit(self, traces: list[Trace]) -> list[Prediction]:
+        """Predict for a batch, with as much as can be moved from the bonuses to the steps.
+
+        Around this batch, the bonus has a slope in an episode's averages and length, and these
+        are sums over steps. Each total stays the same, and its gradient has far less variance.
+        """
+        summary, width = summaries(traces), traces[0].states.shape[1]
+        columns = np.arange(width, summary.shape[1] - 1)
+        spread = summary[:, columns].std(axis=0)
+        nudges = np.zeros((len(columns), summary.shape[1]), np.float32)
+        nudges[np.arange(len(columns)), columns] = spread
+        around = summary[:SLOPE_EPISODES, None, None] + np.stack([nudges, -nudges])
+        up, down = (
+            self._bonuses(around.reshape(-1, around.shape[-1])).reshape(around.shape[:-1]).mean(0)
+        )
+        slopes = (up - down) / (2 * np.where(spread > 0, spread, np.inf))
+        *average, length = summary[:, columns].mean(axis=0)
+        credited = []
+        for trace, prediction in zip(traces, self.predict(traces), strict=True):
+            moved = (np.hstack([trace.states[1:], trace.actions]) - average) @ slopes[:-1] / length
+            moved += slopes[-1]
+            credited.append(Prediction(prediction.rewards + moved, prediction.bonus - moved.sum()))
+        return credited
+
+    def probes(self, traces: list[Trace], steps: Tensor) -> Tensor:
+        """Return [episodes, probes, columns]: observations that buying each would bring.
+
+        `steps` holds the episodes' step features. Short episodes are padded with zero rows.
+        """
+        lengths = np.array(list(map(len, traces)))
+        if self.one_score:
+            rows = pooled(steps, lengths.tolist())[:, None]
+        else:
+            stride = np.maximum(lengths // PROBES, 1)[:, None]
+            back = torch.from_numpy(
+                lengths[:, None] - 1 - stride * np.arange(min(PROBES, lengths.max()))
+            )
+            starts = torch.from_numpy(np.cumsum(lengths) - lengths)[:, None]
+            rows = steps[starts + back.clamp(min=0)] * (back >= 0)[..., None]
+            rows = torch.nn.functional.pad(rows, (0, 0, 0, PROBES - rows.shape[1]))
+        whole = self.fit.episode_rows(summaries(traces))
+        ends = whole.new_zeros(len(traces), rows.shape[1], whole.shape[1])
+        ends[:, 0] = whole
+        return torch.cat([rows, ends], 2)
+
+    def surprise(self, trace: Trace, observed: Array) -> tuple[Array, float]:
+        """Return what was expected, and the squared error over its expected size."""
+        expected = self.predict([trace])[0].of(observed)
+        probes = self.whiten(self.probes([trace], self.fit.features.steps([trace]))[0])
+        spread = 1 + float(probes.square().sum()) / min(len(observed), len(probes))
+        variance = spread * self.fit.kernel.noise * self.fit.scale**2
+        return expected, float(np.mean((observed - expected) ** 2) / variance)
+
+    def state(self) -> State:
+        return {
+            "fit": self._fit and self._fit.state(),
+            "fitted_on": self._fitted_on,
+            "one_score": self.one_score,
+            "known": self.known,
+        }
+
+    def restore(self, state: State, observed: Observed) -> None:
+        self._fitted_on, self.one_score = state["fitted_on"], state["one_score"]
+        if state["fit"]:
+            self._fit = Fit.restore(state["fit"])
+            self._forget()
+            self._condition(state["known"], observed)

@@ -1,0 +1,98 @@
+"""The learner's end of the selector service. It rides out restarts, and copies the ledger."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import grpc
+import tenacity
+from grpc import StatusCode
+
+from pgkq_protos.errors import PgkqError
+from pgkq_protos.selection import Candidate, Report, Selection
+from pgkq_protos.transport import Endpoint
+from pgkq_protos.v1 import selector_pb2 as pb
+from pgkq_protos.v1.selector_pb2_grpc import SelectorServiceStub
+from pgkq_selector import wire
+from pgkq_selector.ledger import Ledger
+
+PASSING = (StatusCode.UNAVAILABLE, StatusCode.NOT_FOUND, StatusCode.CANCELLED)
+
+
+class SelectorClient:
+    def __init__(
+        self, endpoint: Endpoint, run: pb.OpenRequest.Run, mirror: Ledger | None, patience: float
+    ) -> None:
+        self._endpoint, self._run, self._mirror, self._patience = endpoint, run, mirror, patience
+        self._channel = endpoint.connect(ping_seconds=10)
+        self._stub = SelectorServiceStub(self._channel)
+        self._is_open = False
+        self.on_waiting: Callable[[int], None] = lambda count: None
+
+    def select(
+        self, iteration: int, batch: list[Candidate], state: bytes, evaluation: bool = False
+    ) -> Selection:
+        head = pb.SelectRequest.Batch(
+            run_id=self._run.run_id,
+            iteration=iteration,
+            size=len(batch),
+            state=state,
+            evaluation=evaluation,
+        )
+        requests = [pb.SelectRequest(batch=head)]
+        requests += [pb.SelectRequest(candidate=wire.encode_candidate(c)) for c in batch]
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, grpc.RpcError) and error.code() in PASSING
+            ),
+            # Time spent inside a call may be hours of honest waiting, so only the pauses count.
+            stop=lambda attempt: attempt.idle_for >= self._patience,
+            wait=tenacity.wait_exponential(0.05, max=1),
+            reraise=True,
+        )
+        try:
+            return retrying(self._select, requests)
+        except grpc.RpcError as error:
+            if error.code() == StatusCode.FAILED_PRECONDITION:
+                raise PgkqError(error.details()) from None
+            raise PgkqError(f"the selector at {self._endpoint.target}: {error.details()}") from None
+
+    def _select(self, requests: list[pb.SelectRequest]) -> Selection:
+        metadata = self._endpoint.metadata
+        if not self._is_open:
+            self._stub.Open(self._opening(), metadata=metadata)
+            self._run.mix = False
+        self._is_open = False  # until this call succeeds, since a broken one may have lost news
+        credits, replies = [], self._stub.Select(iter(requests), metadata=metadata)
+        try:
+            for reply in replies:
+                match reply.WhichOneof("part"):
+                    case "update":
+                        self._copy([reply.update.entry] if reply.update.HasField("entry") else [])
+                        self.on_waiting(reply.update.waiting)
+                    case "credit":
+                        credits.append(wire.decode_credit(reply.credit))
+                    case "outcome":
+                        self._is_open = True
+                        report = Report.model_validate_json(reply.outcome.report_json)
+                        return Selection(credits, report, reply.outcome.state)
+        finally:
+            replies.cancel()
+        raise PgkqError("the selector ended its reply early")
+
+    def _opening(self) -> Iterator[pb.OpenRequest]:
+        yield pb.OpenRequest(run=self._run)
+        if self._mirror is not None:
+            for record in self._mirror.records():
+                yield pb.OpenRequest(
+                    entry=wire.encode_entry(record, self._mirror.episode(record.id))
+                )
+
+    def _copy(self, entries: list[pb.LedgerEntry]) -> None:
+        if self._mirror is not None and entries:
+            self._mirror.merge(map(wire.decode_entry, entries), trust=True)
+
+    def close(self) -> None:
+        """Stop the buying. If the selector is out of reach, a resume fetches what is missing."""
+        with self._channel, suppress(grpc.RpcError):
+            request = pb.CloseRequest(run_id=self._run.run_id)
+            self._copy(list(self._stub.Close(request, 30, self._endpoint.metadata)))

@@ -1,0 +1,1 @@
+"""Environments, rewards and servers that the tests share."""
