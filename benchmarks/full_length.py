@@ -32,9 +32,7 @@ def jobs() -> list[Job]:
 
 
 def report() -> str:
-    lines = [
-        "| Task | Rewards | CleanRL | Paid to reach it | Steps to reach it | Final return | Paid by then |"
-    ]
+    lines = ["| Task | Rewards | CleanRL | Paid to reach it | Steps | Final return | Paid in all |"]
     lines.append("|---" * 7 + "|")
     for (env, one_score), job in zip(CASES, jobs(), strict=True):
         curve = load(job.path)

@@ -69,5 +69,7 @@ def _run(plan: Plan, on_iteration: Callback | None) -> Run:
             raise
         last = loop.progress
         assert last is not None  # a finished run has had an iteration
+        if last.failed == last.paid > 0 and last.kl is None:
+            raise PgkqError(f"every score failed, so nothing was learned: {last.last_failure}")
         display.finished(last)
     return Run(plan.folder, last.iteration, last.paid, last.env_steps, last.evaluation)

@@ -22,6 +22,7 @@ class Display:
         self._folder = os.path.relpath(plan.folder) if inside else str(plan.folder)
         self._bar: tqdm[Any] | None = None
         self._figure = self._first_figure = self._status = self._notice = ""
+        self._failure = ""
 
     def begin(self, last: Progress | None) -> None:
         settings = self._settings
@@ -59,6 +60,9 @@ class Display:
         self._first_figure = self._first_figure or self._figure
         parts = [f"return {self._figure}"] * bool(self._figure) + [self._spending(progress)]
         self._status = ", ".join(parts)
+        if progress.last_failure and not self._failure:
+            self._failure = progress.last_failure
+            tqdm.write(f"An episode got no score: {self._failure}", sys.stderr)
         if progress.notice != self._notice:
             tqdm.write(progress.notice or "The scores have become predictable.", sys.stderr)
             self._notice = progress.notice
@@ -78,6 +82,8 @@ class Display:
             f"Finished {last.iteration} iterations in {last.seconds:.0f} s: "
             f"{last.episodes:,} episodes rolled out, {self._spending(last)}."
         )
+        if last.last_failure:
+            self._say(f"The last failure: {last.last_failure}")
         if last.notice:
             self._say(last.notice)
         elif self._figure != self._first_figure:

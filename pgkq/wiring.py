@@ -22,7 +22,7 @@ from pgkq_protos.codec import content_digest, to_json
 from pgkq_protos.episode import Episode
 from pgkq_protos.errors import PgkqError, describe
 from pgkq_protos.settings import ListenSettings, RewardSettings, SelectionSettings, Settings
-from pgkq_protos.transport import Endpoint, headers_of
+from pgkq_protos.transport import Endpoint, headers_of, is_loopback
 from pgkq_protos.user_code import load_function
 from pgkq_protos.v1 import selector_pb2
 from pgkq_selector.client import SelectorClient
@@ -49,6 +49,8 @@ def running(
         key_of = _key_function(settings)
         selector = settings.selector and Endpoint.parse(settings.selector, settings, {})
         reward = reward_source(stack, settings, plan.function, folder)
+        if selector and not isinstance(reward, Endpoint) and not is_loopback(selector.host):
+            raise PgkqError("a selector on another host needs a grpc:// reward: see pgkq serve")
         sampler = sampler or (_ray_sampler(stack, settings) if settings.actors else local)
 
         if plan.is_new:

@@ -48,6 +48,7 @@ def pgkq_says(monkeypatch, capfd):
         ([POINT, "--reward", "http://127.0.0.1:1", "--headers", "secret"], "'Name: value'"),
         ([POINT, "--reward", "judge"], "needs --rubric"),
         ([POINT, "--selector", "nowhere"], "host:port"),
+        ([POINT, "--judge-url", "http://me:key@127.0.0.1"], "give credentials in"),
         ([POINT, "--config", "absent.toml"], "cannot read absent.toml"),
         ([POINT, "--ledger", "absent"], "not a run folder"),
         ([POINT, "--key", "smiles"], "key needs deterministic"),

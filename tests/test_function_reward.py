@@ -55,10 +55,11 @@ def test_raising_crashing_and_hanging_each_cost_one_episode():
                 time.sleep(600)
         return 1
 
+    line = reward.__code__.co_firstlineno + 5
     train("run", reward, method="all", episodes=6, iterations=1, timeout=3)
     assert [(record.score, record.reason) for record in records("run")] == [
         (None, "not a molecule"),
-        (None, "KeyError: 'mass'"),
+        (None, f"KeyError: 'mass' (test_function_reward.py line {line})"),
         (None, "its process ended with signal SIGABRT"),
         (None, "no score within the timeout of 3 s"),
         (1, ""),
@@ -115,3 +116,9 @@ def test_a_replay_that_drifts_is_no_score():
     with pytest.raises(pgkq.PgkqError, match="replay drifted from the episode at step 1"):
         train("run", env=f"{ENVS}:Broken", env_kwargs={"how": "unseeded"}, method="all")
     assert not any(record.score is not None for record in records("run"))
+
+
+def test_a_run_in_which_every_score_failed_is_an_error(capsys):
+    with pytest.raises(pgkq.PgkqError, match=r"every score failed.*got None"):
+        train("run", lambda episode: None, budget=3, iterations=3)
+    assert "An episode got no score: expected a number" in capsys.readouterr().err

@@ -130,5 +130,5 @@ class Loop:
         rollouts = self._roll_out(replace(batch, evaluation=True))
         fresh = [Candidate(r.episode, self._key_of(r.episode)) for r in rollouts]
         final = self._selector.select(batch.iteration, fresh, b"", evaluation=True).report
-        totals = ("paid", "failed", "repeated", "reused", "evaluation")
+        totals = ("paid", "failed", "last_failure", "repeated", "reused", "evaluation")
         return report.model_copy(update={name: getattr(final, name) for name in totals})

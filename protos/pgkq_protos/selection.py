@@ -50,6 +50,7 @@ class Report(BaseModel):
     failed: int
     repeated: int  # attempts beyond the first
     reused: int  # stored scores that were taken for free
+    last_failure: str = ""
     chosen: list[str] = []  # ids bought from this batch
     measured_return: float | None = None  # of this iteration's uniformly drawn, paid episodes
     predicted_return: float | None = None  # of the batch, by the model or the quadrature

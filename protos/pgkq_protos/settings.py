@@ -129,10 +129,12 @@ class RewardSettings(ListenSettings, ClientSettings, CallSettings, EnvSettings):
     """The share of episodes that the simulated rater skips."""
 
     @model_validator(mode="after")
-    def _ranges_rise(self) -> Self:
+    def _reward_settings_agree(self) -> Self:
         for name, pair in ("scale", self.scale), ("simulated_range", self.simulated_range):
             if pair and pair[0] >= pair[1]:
                 raise ValueError(f"{name}: give the lower end first, got {pair}")
+        if self.judge_url and ("@" in self.judge_url or "?" in self.judge_url):
+            raise ValueError("judge_url is saved, so give credentials in OPENAI_API_KEY or headers")
         return self
 
     @property

@@ -65,6 +65,10 @@ class Endpoint(BaseModel, frozen=True):
             metadata=tuple({**metadata, **headers}.items()),
         )
 
+    @property
+    def host(self) -> str:
+        return self.target.rpartition(":")[0]
+
     def connect(self, ping_seconds: int) -> grpc.Channel:
         """Pings notice a frozen or cut-off server. A stock one allows one in five minutes."""
         options = [

@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -31,7 +32,9 @@ def main(calls: Connection, lifeline: int) -> None:
         except Unscorable as error:
             calls.send((False, str(error) or "unscorable"))
         except Exception as error:
-            calls.send((False, describe(error)))
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{os.path.basename(frame.filename)} line {frame.lineno}"
+            calls.send((False, f"{describe(error)} ({where})"))
 
 
 def _end_with_parent(lifeline: int) -> None:

@@ -205,7 +205,9 @@ class Buyer:
             self._ledger.update(episode_id, status=status, reason=self._redacted(reason), **changes)
 
     def _redacted(self, text: str) -> str:
-        return without_secrets(text, [value for _, value in self._endpoint.metadata])[:2000]
+        """Return a server's words as one line that is safe to store and to print."""
+        text = without_secrets(text, [value for _, value in self._endpoint.metadata])[:2000]
+        return "".join(character if character.isprintable() else " " for character in text)
 
 
 class _Clock:

@@ -107,9 +107,11 @@ class Purse:
     def report(self, **fields: Any) -> Report:
         records = self.ledger.records()
         bought = [record for record in records if record.is_bought]
+        reasons = [record.reason for record in bought if record.status in ("failed", "overdue")]
         return Report(
             paid=self.ledger.paid,
-            failed=sum(record.status in ("failed", "overdue") for record in bought),
+            failed=len(reasons),
+            last_failure=reasons[-1] if reasons else "",
             repeated=sum(max(record.attempts - 1, 0) for record in bought),
             reused=sum(
                 bool(record.copy_of) and record.purpose != "inherited" for record in records
