@@ -19,7 +19,7 @@ from pgkq_selector.bayes.model import RewardModel
 from pgkq_selector.method import Trace
 
 
-def share_of_iteration(one_score: bool, iterations: int = 20) -> float:
+def share_of_iteration(one_score: bool, iterations: int = 16) -> float:
     """Return selection's part of a HalfCheetah run with N = 64 and T = 1,000."""
     log: list[Progress] = []
     settings = {"episodes": 64, "iterations": iterations, "budget": 100 if one_score else 20}

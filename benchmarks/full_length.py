@@ -12,7 +12,7 @@ from benchmarks.tasks import Task
 
 # CleanRL's ppo_continuous_action.py on the v4 tasks, after a million steps.
 PUBLISHED = {"Hopper-v5": 2383, "HalfCheetah-v5": 1443, "Walker2d-v5": 2288}
-ITERATIONS = {"Hopper-v5": 150, "HalfCheetah-v5": 80, "Walker2d-v5": 200}
+ITERATIONS = {"Hopper-v5": 160, "HalfCheetah-v5": 50, "Walker2d-v5": 200}
 CASES = list(product(PUBLISHED, [False, True]))
 
 

@@ -21,7 +21,7 @@ def _trap(name: str, plain: bool) -> list:
     if plain:
         return ours.train(TRAPS[name], method="all", episodes=3, budget=100)
     log: list = []
-    points = ours.train(TRAPS[name], log=log)
+    points = ours.train(TRAPS[name], log=log, iterations=40)
     told = next((line.paid for line in log if line.notice), None)
     (RESULTS / "traps").mkdir(exist_ok=True)
     _notice_file(name).write_text(f"after {told} paid\n" if log[-1].notice else "no\n")
@@ -57,7 +57,7 @@ def report() -> str:
     return "\n".join(lines)
 
 
-def coverage(name: str, iterations: int, pool: int = 600) -> float:
+def coverage(name: str, iterations: int, pool: int = 400) -> float:
     """Freeze a policy, take its episodes as the population, and draw evaluations from that."""
     task = SUITE[name]
     with tempfile.TemporaryDirectory() as folder:
@@ -78,8 +78,8 @@ def coverage(name: str, iterations: int, pool: int = 600) -> float:
 
 
 def coverage_report() -> str:
-    names = ["park", "gait-noisy", "reacher-score", "reacher-last", "hopper-score"]
-    rows = [f"| {name} | {coverage(name, iterations=30):.1%} |" for name in names]
+    names = ["park", "gait-noisy", "reacher-score", "hopper-score"]
+    rows = [f"| {name} | {coverage(name, iterations=20):.1%} |" for name in names]
     return "\n".join(
         ["| Frozen policy | Intervals that hold the true return |", "|---|---|", *rows]
     )

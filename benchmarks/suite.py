@@ -11,7 +11,7 @@ from benchmarks.curves import RESULTS, Point, final_return, load_or_run
 from benchmarks.tasks import SUITE, Task
 
 Curves = list[np.ndarray]
-STEPS_PER_BATCH = 2_500
+MAX_STEPS = 400_000
 NETWORK_DECAY = 0.1  # the best of 0.1, 3 and 15 on gait-score
 
 
@@ -20,10 +20,9 @@ def budget_of(task: Task) -> int:
 
 
 def _train(task: Task, seed: int, **settings: Any) -> list[Point]:
-    """Run the default 100 iterations, within four times Stable-Baselines3's steps."""
-    most = min(4 * task.sb3_steps, 450_000)
-    settings.setdefault("iterations", min(100, most // STEPS_PER_BATCH - 1))
-    return ours.train(task, most - 8_000, seed=seed, **settings)
+    # A run stops after the iteration that passes the limit, and that may have 8,000 steps.
+    most = min(4 * task.sb3_steps - 8_000, MAX_STEPS)
+    return ours.train(task, most, seed=seed, iterations=task.iterations, **settings)
 
 
 def _network(task: Task, seed: int, budget: int) -> list[Point]:
@@ -44,7 +43,7 @@ def bayes(name: str, seeds: range, select: str = "quadrature") -> Curves:
 def pay_all(name: str, seeds: range) -> Curves:
     """Given one score, it gets the better credit on the first seed."""
     task = SUITE[name]
-    run = partial(_train, method="all", episodes=task.batch, iterations=100)
+    run = partial(_train, method="all", episodes=task.batch)
     runs = {"all": run}
     if task.one_score:
         runs = {"all-last": run, "all-spread": partial(run, credit="spread", gamma=0.99)}

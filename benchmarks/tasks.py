@@ -95,6 +95,7 @@ class Task:
     family: str = ""  # which of rl-zoo's settings apply
     sb3_steps: int = 0
     batch: int = 0  # episodes, for the methods whose batch size is fixed
+    iterations: int = 100
     one_score: bool = False
     noise: float = 0.0  # standard deviation added to a paid score
     wild: float = 0.0  # the share of paid scores that are replaced by -1e6
@@ -111,16 +112,16 @@ swimmer = partial(gym.make, "Swimmer-v5", max_episode_steps=200)
 SUITE = {
     "gait": Task(Gait, "HalfCheetah", 200_000, 12),
     "reacher": Task(reacher, "Reacher", 150_000, 40),
-    "hopper": Task(hopper, "Hopper", 150_000, 8),
+    "hopper": Task(hopper, "Hopper", 150_000, 8, 160),
     "pusher": Task(pusher, "MuJoCo", 200_000, 24),
     "gait-score": Task(Gait, "HalfCheetah", 200_000, 12, one_score=True),
     "reacher-score": Task(reacher, "Reacher", 150_000, 40, one_score=True),
-    "hopper-score": Task(hopper, "Hopper", 150_000, 8, one_score=True),
+    "hopper-score": Task(hopper, "Hopper", 150_000, 8, 160, one_score=True),
     "pusher-score": Task(pusher, "MuJoCo", 200_000, 24, one_score=True),
     "gait-noisy": Task(Gait, "HalfCheetah", 200_000, 12, one_score=True, noise=15.0),
     "park": Task(Park, "HalfCheetah", 200_000, 12, one_score=True),
     "reacher-last": Task(LastDistance, "Reacher", 150_000, 40, one_score=True),
-    "design": Task(Design, "CartPole", 40_000, 32, one_score=True),
+    "design": Task(Design, "CartPole", 40_000, 32, 60, one_score=True),
     "pendulum": Task(pendulum, "Pendulum", 100_000, 12, held_out=True),
     "swimmer-score": Task(swimmer, "Swimmer", 100_000, 12, one_score=True, held_out=True),
 }

@@ -64,7 +64,9 @@ class Display:
             self._failure = progress.last_failure
             tqdm.write(f"An episode got no score: {self._failure}", sys.stderr)
         if progress.notice != self._notice:
-            tqdm.write(progress.notice or "The scores have become predictable.", sys.stderr)
+            tqdm.write(
+                progress.notice or "The scores are now predicted better than chance.", sys.stderr
+            )
             self._notice = progress.notice
         if self._bar is not None:
             self._bar.set_postfix_str(self._status, refresh=False)

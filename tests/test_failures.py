@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import Counter
+from itertools import cycle
 
 import grpc
 import numpy as np
@@ -91,6 +92,24 @@ def test_polls_are_not_attempts_and_queueing_is_not_timed():
         train("run", address, timeout=0.7, **ONE_BATCH)
     assert len(server.calls) > 4
     assert [(record.status, record.attempts) for record in records("run")] == [("scored", 1)] * 4
+
+
+def test_a_poll_that_breaks_may_be_billed_again_so_it_counts():
+    answers = cycle([reply(pending={}), abort(grpc.StatusCode.INTERNAL)])
+    server = Outside(lambda *call: next(answers)(*call))
+    with server.serving() as address, pytest.raises(pgkq.PgkqError, match="gave up after 3"):
+        train("run", address, **ONE_BATCH | {"episodes": 1})
+    assert len(server.calls) == 6
+
+
+def test_a_busy_answer_after_a_quiet_spell_is_waited_out():
+    answers = iter([honest, abort(grpc.StatusCode.RESOURCE_EXHAUSTED), honest])
+    options = ONE_BATCH | {"episodes": 1, "iterations": 2, "patience": 2}
+    with Outside(lambda *call: next(answers)(*call)).serving() as address:
+        run = train(
+            "run", address, on_iteration=lambda line: time.sleep(2.1 * (line.paid == 1)), **options
+        )
+    assert run.paid == 2
 
 
 def test_training_goes_on_past_a_timeout_and_keeps_the_late_score():

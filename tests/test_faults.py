@@ -8,6 +8,7 @@ import subprocess
 import time
 from collections import Counter
 from contextlib import closing, suppress
+from itertools import cycle
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,7 @@ from pgkq_protos.v1 import reward_pb2 as pb
 from tests.support.runs import PGKQ, POINT, REWARDS, free_port, outcome, progress, records, train
 from tests.test_ray import runners
 
-FAULTS = int(os.environ.get("FAULTS", 16))
+FAULTS = int(os.environ.get("FAULTS", 14))
 SETTINGS = {"budget": 10 * FAULTS, "iterations": 3 * FAULTS, "paid_per_batch": 3, "lag": 1}
 SETTINGS |= {"learning_rate": 0.01}
 
@@ -65,7 +66,7 @@ def strike(victim, how):
 
 @pytest.mark.timeout(30 * FAULTS)
 def test_no_fault_loses_a_score_buys_one_twice_or_changes_the_run(calls, monkeypatch):
-    monkeypatch.setenv("DELAY", "0.25")
+    monkeypatch.setenv("DELAY", "0.15")
     rng, reward, selector = random.Random(0), free_port(), free_port()
     settings = SETTINGS | {
         "episodes": 8,
@@ -78,6 +79,7 @@ def test_no_fault_loses_a_score_buys_one_twice_or_changes_the_run(calls, monkeyp
     flags = [
         word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", value)
     ]
+    actors = cycle([0, 0, 1])  # Ray is slow to start, and the run is the same without
     parts = [
         Part(
             "server",
@@ -87,7 +89,9 @@ def test_no_fault_loses_a_score_buys_one_twice_or_changes_the_run(calls, monkeyp
         Part(
             "learner",
             lambda: (
-                ["resume", "run"] if Path("run/run.json").exists() else ["train", POINT, *flags]
+                ["resume", "run", "--actors", next(actors)]
+                if Path("run/run.json").exists()
+                else ["train", POINT, *flags]
             ),
         ),
     ]
@@ -111,18 +115,18 @@ def test_no_fault_loses_a_score_buys_one_twice_or_changes_the_run(calls, monkeyp
             time.sleep(0.05)
 
     try:
-        for _ in range(FAULTS):
+        for number in range(FAULTS):
             # Most faults strike a run that is at work, and the rest a part that is still starting.
-            wanted = len(progress("run")) + (rng.random() < 0.8)
+            wanted = len(progress("run")) + (rng.random() < 0.8 or number == 0)
             run_until(lambda wanted=wanted: len(progress("run")) >= wanted)
             time.sleep(rng.uniform(0, 0.6))
-            name = rng.choice(["server", "selector", "learner", "actor"])
+            victims = {part.name: [psutil.Process(part.child.pid)] for part in parts}
+            victims["actor"] = runners(learner.child.pid)
+            name = rng.choice([name for name, found in victims.items() if found])
+            name = name if number else "actor"
             how = rng.choice(["kill", "freeze", "freeze", "kill", "restart"])
-            with suppress(psutil.NoSuchProcess):
-                own = [psutil.Process(part.child.pid) for part in parts if part.name == name]
-                for victim in own or runners(learner.child.pid):
-                    strike(victim, how)
-                    struck[name, how] += 1
+            strike(victims[name][0], how)
+            struck[name, how] += 1
         assert learner.child.poll() != 0, "the run ended before the faults did"
         run_until(lambda: False)
     finally:

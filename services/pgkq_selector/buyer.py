@@ -94,26 +94,38 @@ class Buyer:
             timeout_seconds=self._settings.timeout,
             budget=self._settings.max_paid,
         )
-        clock = _Clock()
-        pause, trouble = 0.05, "the run stopped"
+        clock, pause, trouble = _Clock(), 0.05, "the run stopped"
+        is_poll, counts_itself = self._ledger[episode_id].status == "pending", False
+        answered = time.monotonic()
         while not (record := self._ledger[episode_id]).is_final:
-            is_poll = record.status in ("pending", "overdue")
             if not is_poll and record.attempts >= self._settings.max_attempts:
                 return self._fail(
                     episode_id, f"gave up after {record.attempts} attempts: {trouble}"
                 )
             self._await_connection()
             if not is_poll:
-                self._ledger.update(episode_id, status="sent", attempts=record.attempts + 1)
+                status = "overdue" if record.status == "overdue" else "sent"
+                self._ledger.update(episode_id, status=status, attempts=record.attempts + 1)
+                clock.running = True
             began = time.monotonic()
             try:
-                self._take(episode_id, self._call(request, clock), request, clock)
+                response = self._call(request, clock)
+                self._take(episode_id, response, request, clock)
+                is_poll, counts_itself = True, response.HasField("attempts")
+                answered = self._last_answer = time.monotonic()
             except grpc.RpcError as error:
-                trouble = error.details() or error.code().name
-                if self._was_refused(episode_id, error, trouble) and not is_poll:
+                trouble, clock.running, pause = (
+                    error.details() or error.code().name,
+                    False,
+                    max(pause, 0.5),
+                )
+                if is_busy(error) or is_lasting(error):
                     self._ledger.update(episode_id, status=record.status, attempts=record.attempts)
-                clock.running = False
-                pause = max(pause, 0.5)
+                elif not counts_itself:
+                    is_poll = False  # the server may have lost its work, and bill it again
+                self._judge(
+                    episode_id, error, trouble, answered if is_poll or is_busy(error) else None
+                )
             if not self._ledger[episode_id].is_final:
                 if self._halted.wait(pause - (time.monotonic() - began)):
                     raise _Halt
@@ -133,8 +145,6 @@ class Buyer:
     def _call(self, request: pb.ScoreRequest, clock: "_Clock") -> pb.ScoreResponse:
         """Make one call. It has no deadline, because cutting it off would lose a late score."""
         request.expected_source, request.paid = self._source, self._ledger.paid
-        if self._ledger[request.episode.id].status == "sent":
-            clock.running = True
         call: Any = self._stub.Score.future(request, metadata=self._endpoint.metadata)
         while True:
             try:
@@ -149,25 +159,24 @@ class Buyer:
             self._fail(episode_id, f"no score within the timeout of {timeout:g} s", "overdue")
             self._free_slot(episode_id)
 
-    def _was_refused(self, episode_id: str, error: grpc.RpcError, details: str) -> bool:
-        """Act on a status code, and say whether it means that no work was begun."""
-        if is_lasting(error):
-            self._halt(f"the reward server says: {details}")
-            return True
-        if error.code() == StatusCode.INVALID_ARGUMENT:
-            self._fail(episode_id, details)
-        elif is_busy(error) or self._ledger[episode_id].status == "pending":
-            with self._lock:
-                if time.monotonic() - self._last_answer > self._settings.patience and not any(
-                    self._ledger[other].status == "sent" for other in self._in_slots - {episode_id}
-                ):
-                    self._halt(f"the reward server keeps saying: {details}")
-        return is_busy(error)
+    def _judge(
+        self, episode_id: str, error: grpc.RpcError, details: str, free_since: float | None
+    ) -> None:
+        """End the episode or the run, if the error calls for it. Free retries end with patience."""
+        with self._lock:
+            others = self._in_slots - {episode_id}
+            is_working = any(self._ledger[other].status == "sent" for other in others)
+            waited = time.monotonic() - max(free_since or math.inf, self._last_answer)
+            if is_lasting(error):
+                self._halt(f"the reward server says: {details}")
+            elif error.code() == StatusCode.INVALID_ARGUMENT:
+                self._fail(episode_id, details)
+            elif waited > self._settings.patience and not is_working:
+                self._halt(f"the reward server keeps saying: {details}")
 
     def _take(
         self, episode_id: str, response: pb.ScoreResponse, request: pb.ScoreRequest, clock: "_Clock"
     ) -> None:
-        self._last_answer = time.monotonic()
         record = self._ledger[episode_id]
         attempts = max(response.attempts, 1) if response.HasField("attempts") else record.attempts
         if response.WhichOneof("result") == "pending" and response.episode_id == episode_id:

@@ -32,6 +32,7 @@ class OpenRun:
         layouts = Layouts.model_validate_json(run.layouts_json)
         endpoint = Endpoint.model_validate_json(run.reward_endpoint_json)
         self._mirror, self._mark, self._known = run.mirror, 0, set[str]()
+        self._confirmed = 0
         self.busy, self.is_closed = threading.Lock(), False
         with ExitStack() as stack:
             self._ledger = stack.enter_context(closing(Ledger(path)))
@@ -47,6 +48,10 @@ class OpenRun:
             self._known.add(entry.episode.id)
             yield entry
 
+    def confirm(self) -> None:
+        """A learner that calls again without opening has had all the news so far."""
+        self._confirmed = self._mark
+
     def news(self, waiting: int) -> Iterator[pb.SelectResponse]:
         yield pb.SelectResponse(update=pb.SelectResponse.Update(waiting=waiting))
         records, self._mark = self._ledger.changes(self._mark)
@@ -57,11 +62,13 @@ class OpenRun:
             yield pb.SelectResponse(update=pb.SelectResponse.Update(waiting=waiting, entry=entry))
 
     def stop(self) -> list[pb.LedgerEntry]:
-        """Stop buying, and return the changes that the learner has not heard of."""
+        """Stop buying, and return the changes that the learner may not have heard of."""
         self.is_closed = True
         self._buyer.close()
         with self.busy, closing(self._ledger):
-            return [news.update.entry for news in self.news(0) if news.update.HasField("entry")]
+            # The last call may have been cut off, so none of its news counts as heard.
+            records = self._ledger.changes(self._confirmed)[0] if self._mirror else []
+            return [wire.encode_entry(r, self._ledger.episode(r.id)) for r in records]
 
 
 class SelectorServicer(selector_pb2_grpc.SelectorServiceServicer):
@@ -99,6 +106,7 @@ class SelectorServicer(selector_pb2_grpc.SelectorServiceServicer):
             # A cut-off stream can look like one that ended, and half a batch must buy nothing.
             if not candidates or len(candidates) != batch.size:
                 raise PgkqError(f"expected {batch.size} episodes, got {len(candidates)}")
+            run.confirm()
             if batch.evaluation:
                 waiting = run.session.evaluate(batch.iteration, candidates)
             else:

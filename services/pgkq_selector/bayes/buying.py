@@ -20,8 +20,8 @@ NEGLIGIBLE = 0.01  # of the largest squared gradient so far
 PACE = 0.9  # by a share x of the run, at most x^PACE of the budget is spent
 AUDIT_EVERY = 5  # purchases
 NO_SIGNAL = (
-    "The scores so far cannot be predicted from the episodes, so no progress can be claimed. "
-    "The reward may be constant, pure noise, very sparse, or about something unobserved."
+    "The scores are not yet predicted better than chance, so no progress is claimed. They may be "
+    "too few, or the reward constant, pure noise, very sparse, or about something unobserved."
 )
 
 
