@@ -30,6 +30,7 @@ def plan_new(options: dict[str, Any]) -> Plan:
 def plan_resumed(folder: Path, options: dict[str, Any]) -> Plan:
     saved = Manifest.load(folder).settings
     changes, function = gather(options)
+    changes.pop("out", None)  # as in the config file that started the run
     if not Path(saved["workdir"]).is_dir():
         del saved["workdir"]
     settings, before = Settings.parse(saved | changes), Settings.parse(saved)

@@ -121,8 +121,7 @@ class PGKQ(LoopAlgorithm):
         ):
             self._plan = None
             copy_run(copy, folder := self.run_dir)
-        options = {name: value for name, value in self.config.options().items() if name != "out"}
-        self._plan, self._loop = plan_resumed(folder, options), None
+        self._plan, self._loop = plan_resumed(folder, self.config.options()), None
         self.publish_weights()
 
     def cleanup(self) -> None:

@@ -1,5 +1,7 @@
 """HTTP and gRPC rewards: faults, headers, TLS and tokens."""
 
+import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -170,3 +172,18 @@ def test_the_node_example_serves_a_run_from_the_proto_alone():
     train("python", f"{REWARDS}:distance", **SHORT)
     for theirs, ours in zip(records("node"), records("python"), strict=True):
         assert theirs.rewards == pytest.approx(ours.rewards, abs=1e-6)
+
+
+def test_scores_that_come_in_as_a_run_is_interrupted_reach_its_folder():
+    def interrupt_then_answer(request, context):
+        if len(server.calls) == 1:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.5)
+        return honest(request, context)
+
+    server = Outside(interrupt_then_answer)
+    with server.serving() as reward:
+        with service("selector", "--port", 0) as (selector, _), pytest.raises(KeyboardInterrupt):
+            train("run", reward, selector=selector, workers=1, **SHORT)
+        assert {record.status for record in records("run")} == {"scored", "queued"}
+        assert pgkq.resume("run", selector="").paid == len(server.calls) == 2

@@ -1,4 +1,5 @@
 import json
+import math
 import resource
 import shutil
 import signal
@@ -8,17 +9,20 @@ from pathlib import Path
 import pytest
 
 import pgkq
+from pgkq.folder import Manifest
 from pgkq_learner.checkpoint import Checkpoint
 from pgkq_protos.v1 import reward_pb2 as pb
 from tests.support.rewards import distance
 from tests.support.runs import (
     ENVS,
     REWARDS,
+    ROOT,
     Outside,
     command,
     honest,
     outcome,
     progress,
+    records,
     train,
 )  # fmt: skip
 
@@ -193,3 +197,23 @@ def test_a_newer_format_is_refused():
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     with pytest.raises(pgkq.PgkqError, match="needs a newer pgkq"):
         pgkq.load_policy("run")
+
+
+def test_environment_arguments_come_back_as_they_were_given():
+    train("run", env_kwargs={"note": (0.5, math.inf)}, **SHORT)
+    assert Manifest.load(Path("run")).settings["env_kwargs"] == {"note": [0.5, math.inf]}
+    assert pgkq.resume("run", iterations=2).paid == 4
+    with pytest.raises(pgkq.PgkqError, match="env_kwargs: they are saved as JSON"):
+        train("other", env_kwargs={"note": print})
+
+
+@pytest.mark.parametrize(
+    "stored", sorted((ROOT / "tests/stored").iterdir()), ids=lambda path: path.name
+)
+def test_a_run_folder_of_each_released_format_opens_and_goes_on(stored):
+    shutil.copytree(stored, "run")
+    before = records("run")
+    assert [record.status for record in before] == ["scored"] * progress("run")[-1]["paid"]
+    assert pgkq.load_policy("run")([0, 0, 0.1, 1]) in (0, 1)
+    assert pgkq.resume("run", budget=12).paid > len(before)
+    assert records("run")[: len(before)] == before

@@ -1,11 +1,20 @@
 """Every setting and its default. Flags, TOML files and keywords are all read through these."""
 
 import difflib
+import json
 import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
 
 from pgkq_protos.errors import PgkqError
 
@@ -14,11 +23,27 @@ BAYES_BUDGET = 100
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+FullPath = Annotated[Path, AfterValidator(Path.absolute)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
+def _as_saved(values: dict[str, Any]) -> dict[str, Any]:
+    """Return what a resumed run would read, so that the first run gets the same."""
+    try:
+        return json.loads(json.dumps(values))
+    except TypeError as error:
+        raise ValueError(
+            f"They are saved as JSON, so build other objects in a factory ({error})"
+        ) from None
+
+
 class Group(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        ser_json_inf_nan="constants",
+        use_attribute_docstrings=True,
+    )
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
@@ -47,13 +72,13 @@ class Group(BaseModel):
 class EnvSettings(Group):
     env: str = ""
     """A Gymnasium id, module:Id-v0, or path/to/file.py:factory."""
-    env_kwargs: dict[str, Any] = {}
+    env_kwargs: Annotated[dict[str, Any], AfterValidator(_as_saved)] = {}
     """Keyword arguments for the environment, as JSON."""
     max_episode_steps: Count | None = None
     """Cut episodes off after this many steps."""
     info_keys: list[str] = []
     """A key of the environment's info that the reward gets."""
-    workdir: Path = Field(default_factory=Path.cwd)
+    workdir: FullPath = Field(default_factory=Path.cwd)
     """Where relative paths and your modules are found. [default: the current folder]"""
 
 
@@ -78,16 +103,16 @@ class ClientSettings(Group):
     """The secret that pgkq's services share. Never saved. [default: $PGKQ_TOKEN]"""
     headers: list[SecretStr] = Field([], exclude=True)
     """'Name: value' to send to an HTTP or gRPC reward. Never saved. [default: $PGKQ_HEADERS]"""
-    ca_file: Path | None = None
+    ca_file: FullPath | None = None
     """A private certificate authority to trust, in PEM."""
 
 
 class ListenSettings(Group):
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs a token."""
-    tls_cert: Path | None = None
+    tls_cert: FullPath | None = None
     """Serve TLS with this certificate chain, in PEM."""
-    tls_key: Path | None = None
+    tls_key: FullPath | None = None
     """The certificate's private key, in PEM."""
 
 

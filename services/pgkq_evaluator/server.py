@@ -54,8 +54,6 @@ class RewardServicer(reward_pb2_grpc.RewardServiceServicer):
                 min(FIRST_HOLD_SECONDS if is_new else HOLD_SECONDS, job.timeout / 4),
             )
         if job.fault:
-            with self._lock:
-                self._jobs.pop(episode_id, None)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, job.fault)
         return self._store.response(episode_id) or pb.ScoreResponse(
             episode_id=episode_id,
@@ -107,8 +105,7 @@ class RewardServicer(reward_pb2_grpc.RewardServiceServicer):
         finally:
             overdue.cancel()
         with self._lock:
-            if not job.fault:
-                del self._jobs[job.episode.id]
+            del self._jobs[job.episode.id]  # after a fault, the next call starts afresh
             self._fill_slots(job)
         with job.changed:
             job.is_done = True

@@ -62,12 +62,16 @@ class SelectorClient:
             self._stub.Open(self._opening(), metadata=metadata)
             self._run.mix = False
         self._is_open = False  # until this call succeeds, since a broken one may have lost news
-        credits, replies = [], self._stub.Select(iter(requests), metadata=metadata)
+        credits, entries = [], []
+        replies = self._stub.Select(iter(requests), metadata=metadata)
         try:
             for reply in replies:
                 match reply.WhichOneof("part"):
+                    case "update" if reply.update.HasField("entry"):
+                        entries.append(reply.update.entry)
                     case "update":
-                        self._copy([reply.update.entry] if reply.update.HasField("entry") else [])
+                        self._copy(entries)
+                        entries.clear()
                         self.on_waiting(reply.update.waiting)
                     case "credit":
                         credits.append(wire.decode_credit(reply.credit))

@@ -53,13 +53,13 @@ class OpenRun:
         self._confirmed = self._mark
 
     def news(self, waiting: int) -> Iterator[pb.SelectResponse]:
-        yield pb.SelectResponse(update=pb.SelectResponse.Update(waiting=waiting))
         records, self._mark = self._ledger.changes(self._mark)
         for record in records if self._mirror else []:
             episode = None if record.id in self._known else self._ledger.episode(record.id)
             self._known.add(record.id)
             entry = wire.encode_entry(record, episode)
-            yield pb.SelectResponse(update=pb.SelectResponse.Update(waiting=waiting, entry=entry))
+            yield pb.SelectResponse(update=pb.SelectResponse.Update(entry=entry))
+        yield pb.SelectResponse(update=pb.SelectResponse.Update(waiting=waiting))
 
     def stop(self) -> list[pb.LedgerEntry]:
         """Stop buying, and return the changes that the learner may not have heard of."""

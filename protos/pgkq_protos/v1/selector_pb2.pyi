@@ -225,7 +225,7 @@ class SelectResponse(_message.Message):
         """scores still needed for this iteration"""
         @_builtins.property
         def entry(self) -> Global___LedgerEntry:
-            """a change, for the caller's copy"""
+            """A change for the caller's copy, to be stored with the others up to an Update without one."""
 
         def __init__(
             self,

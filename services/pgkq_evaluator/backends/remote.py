@@ -88,7 +88,7 @@ def client_options(settings: RewardSettings, url: str) -> dict[str, Any]:
         host = ""
     if not host:
         raise PgkqError("the scorer's URL has no valid host and port")
-    ca = read_pem(settings.workdir / settings.ca_file).decode() if settings.ca_file else None
+    ca = read_pem(settings.ca_file).decode() if settings.ca_file else None
     return {
         "verify": ssl.create_default_context(cadata=ca),
         "trust_env": not is_loopback(host),  # proxies are not for this machine's own services
