@@ -15,7 +15,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/pgkq train Hopper-v5 --budget 30 --iterations 80
+	$(BIN)/pgkq train HalfCheetah-v5 --max-episode-steps 200 --budget 20 --iterations 150
 
 # The tests drive a real browser, and a reward server written for Node.
 $(NODE_EXAMPLE): examples/node/package.json

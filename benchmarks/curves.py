@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 RESULTS = Path(__file__).parent / "results"
+WINDOW = 5  # points that a return is averaged over, when it is held against a target
 
 
 class Point(NamedTuple):

@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 import pgkq
-from benchmarks.curves import Point
+from benchmarks.curves import WINDOW, Point
 from benchmarks.tasks import Step, Task
 from pgkq_learner.checkpoint import Progress
 from pgkq_protos.v1 import reward_pb2 as pb
@@ -78,7 +78,11 @@ class _Enough(Exception):
 
 
 def train(
-    task: Task, max_steps: float = np.inf, log: list[Progress] | None = None, **settings: Any
+    task: Task,
+    max_steps: float = np.inf,
+    log: list[Progress] | None = None,
+    until: float = np.inf,
+    **settings: Any,
 ) -> list[Point]:
     """A point's return is that of a batch, and its `paid` what the policy behind it had cost."""
     oracle, points, began = Oracle(task), [], time.process_time()
@@ -91,7 +95,10 @@ def train(
         seconds = time.process_time() - began
         points.append(Point(paid, progress.episodes, progress.env_steps, seconds, mean))
         log.append(progress)
-        if progress.env_steps >= max_steps:
+        if (
+            progress.env_steps >= max_steps
+            or np.mean([p.true_return for p in points[-WINDOW:]]) >= until
+        ):
             raise _Enough
 
     with oracle.serving() as address, tempfile.TemporaryDirectory() as folder, suppress(_Enough):

@@ -8,11 +8,10 @@ from statistics import geometric_mean
 import numpy as np
 
 from benchmarks import sb3, suite
-from benchmarks.curves import final_return
+from benchmarks.curves import WINDOW, final_return
 from benchmarks.suite import Curves
 from benchmarks.tasks import SUITE
 
-WINDOW = 5  # points, each of about 2,000 steps
 RIVALS = ["Stable-Baselines3", "all", "kq-reward", "reward network", "random choice"]
 
 
