@@ -59,7 +59,7 @@ def test_raising_crashing_and_hanging_each_cost_one_episode():
     train("run", reward, method="all", episodes=6, iterations=1, timeout=3)
     assert [(record.score, record.reason) for record in records("run")] == [
         (None, "not a molecule"),
-        (None, f"KeyError: 'mass' (test_function_reward.py line {line})"),
+        (None, f"KeyError: 'mass' (in reward, line {line})"),
         (None, "its process ended with signal SIGABRT"),
         (None, "no score within the timeout of 3 s"),
         (1, ""),

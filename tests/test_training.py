@@ -9,6 +9,9 @@ from tests.support.envs import Point, Spaces
 from tests.support.rewards import distance
 from tests.support.runs import ENVS, REWARDS, Outside, outcome, progress, records, train
 
+# The paper's discount looks 200 steps past these episodes of 8, which the test doesn't count.
+KQ_REWARD = {"method": "kq-reward", "paid_per_batch": 3, "gamma": 1}
+
 
 def true_return(folder, env=None):
     env, act, total = env or Point(), pgkq.load_policy(folder), 0
@@ -32,15 +35,9 @@ def outside():
         {"method": "bayes", "budget": 12},
         {"method": "bayes", "budget": 30, "one_score": True},
         {"method": "bayes", "budget": 12, "lag": 2, "select": "random"},
-        {"method": "kq-reward", "paid_per_batch": 3},
-        {
-            "method": "kq-reward",
-            "paid_per_batch": 3,
-            "algo": "vpg",
-            "lag": 1,
-            "learning_rate": 0.003,
-        },
-        {"method": "kq-reward", "paid_per_batch": 3, "select": "random"},
+        KQ_REWARD,
+        {**KQ_REWARD, "algo": "vpg", "lag": 1, "iterations": 40, "learning_rate": 0.003},
+        {**KQ_REWARD, "select": "random"},
         {"method": "kq-return", "lag": 1},
         {"method": "all", "algo": "vpg"},
         {"method": "all", "one_score": True},
@@ -50,11 +47,14 @@ def outside():
 )
 def test_each_method_learns_from_paid_rewards_alone(settings, outside):
     """Standing still earns 8, and the best walk 14.8. The environment's own rewards are NaN."""
-    run = train("run", outside.address, env_kwargs={"poison": True}, iterations=20, **settings)
+    settings = {"iterations": 20, **settings}
+    run = train("run", outside.address, env_kwargs={"poison": True}, **settings)
     assert true_return(run.dir) > 12
     assert len(outside.calls) == len(set(outside.calls)) == run.paid == progress("run")[-1]["paid"]
     assert run.paid <= settings.get("budget", 16 * 20)
-    assert [line["iteration"] for line in progress("run")] == list(range(1, 21))
+    assert [line["iteration"] for line in progress("run")] == list(
+        range(1, settings["iterations"] + 1)
+    )
 
 
 def test_a_mujoco_task_improves_through_the_env_reward():

@@ -33,8 +33,7 @@ def main(calls: Connection, lifeline: int) -> None:
             calls.send((False, str(error) or "unscorable"))
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            where = f"{os.path.basename(frame.filename)} line {frame.lineno}"
-            calls.send((False, f"{describe(error)} ({where})"))
+            calls.send((False, f"{describe(error)} (in {frame.name}, line {frame.lineno})"))
 
 
 def _end_with_parent(lifeline: int) -> None:
