@@ -114,11 +114,8 @@ class Buyer:
                 is_poll, counts_itself = True, response.HasField("attempts")
                 answered = self._last_answer = time.monotonic()
             except grpc.RpcError as error:
-                trouble, clock.running, pause = (
-                    error.details() or error.code().name,
-                    False,
-                    max(pause, 0.5),
-                )
+                trouble = error.details() or error.code().name
+                clock.running, pause = False, max(pause, 0.5)
                 if is_busy(error) or is_lasting(error):
                     self._ledger.update(episode_id, status=record.status, attempts=record.attempts)
                 elif not counts_itself:

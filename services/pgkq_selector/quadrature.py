@@ -42,13 +42,6 @@ def convex_weights(gram: Array, indices: Array) -> Array:
     return _least_norm_mixture(_centred(gram)[np.ix_(indices, indices)])
 
 
-def worst_case_error(gram: Array, indices: Array, weights: Array) -> float:
-    """Return (w - 1/N)^T K (w - 1/N)."""
-    gap = np.full(len(gram), -1 / len(gram))
-    gap[indices] += weights
-    return float(gap @ gram @ gap)
-
-
 def _centred(gram: Array) -> Array:
     """Return C, scaled to a largest diagonal of one, such that the error is w^T C w."""
     means = gram.mean(axis=0)
