@@ -1,4 +1,4 @@
-"""The outside rival: Stable-Baselines3's PPO, paying for every episode."""
+"""The outside rival: Stable-Baselines3, paying for every episode."""
 
 import time
 from itertools import product
@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
@@ -79,15 +79,29 @@ class Credit(gym.Wrapper):
 
 
 class Recorder(BaseCallback):
-    """Keeps the curve, and settles spread credit before each update."""
+    """Keeps the curve."""
 
-    model: PPO
-
-    def __init__(self) -> None:
+    def __init__(self, steps_per_point: int = STEPS_PER_POINT) -> None:
         super().__init__()
         self.points: list[Point] = []
         self._returns: list[float] = []
-        self._paid, self._started = 0, time.process_time()
+        self._paid, self._started, self._spacing = 0, time.process_time(), steps_per_point
+
+    def _on_step(self) -> bool:
+        ended = [info["true_return"] for info in self.locals["infos"] if "true_return" in info]
+        self._returns += ended
+        self._paid += len(ended)
+        if self._returns and self.num_timesteps >= self._spacing * (len(self.points) + 1):
+            seconds, mean = time.process_time() - self._started, float(np.mean(self._returns))
+            self.points.append(Point(self._paid, self._paid, self.num_timesteps, seconds, mean))
+            self._returns = []
+        return True
+
+
+class Settler(BaseCallback):
+    """Settles spread credit before each of PPO's updates."""
+
+    model: PPO
 
     def _on_rollout_start(self) -> None:
         self._owed = np.zeros_like(self.model.rollout_buffer.rewards)
@@ -97,12 +111,6 @@ class Recorder(BaseCallback):
         for column, info in enumerate(self.locals["infos"]):
             if "true_return" in info:
                 self._owed[max(0, end - info["length"]) : end, column] = info["correction"]
-                self._returns.append(info["true_return"])
-                self._paid += 1
-        if self._returns and self.num_timesteps >= STEPS_PER_POINT * (len(self.points) + 1):
-            seconds, mean = time.process_time() - self._started, float(np.mean(self._returns))
-            self.points.append(Point(self._paid, self._paid, self.num_timesteps, seconds, mean))
-            self._returns = []
         return True
 
     def _on_rollout_end(self) -> None:
@@ -124,7 +132,19 @@ def train(task: Task, settings: str, credit: str, seed: int) -> list[Point]:
     if options.pop("normalize", False):
         env = VecNormalize(env, gamma=options.get("gamma", 0.99))
     recorder = Recorder()
-    PPO("MlpPolicy", env, seed=seed, device="cpu", **options).learn(task.sb3_steps, recorder)
+    model = PPO("MlpPolicy", env, seed=seed, device="cpu", **options)
+    model.learn(task.sb3_steps, [recorder, Settler()])
+    return recorder.points
+
+
+def train_sac(task: Task, steps: int, steps_per_point: int, seed: int) -> list[Point]:
+    """rl-zoo raises the step size on Pendulum, and leaves the rest at the defaults."""
+    torch.set_num_threads(1)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    options: dict[str, Any] = {"learning_rate": 1e-3} if task.family == "Pendulum" else {}
+    options["policy_kwargs"] = {"optimizer_kwargs": {"fused": True}}
+    recorder, env = Recorder(steps_per_point), Credit(task, "steps", seed)
+    SAC("MlpPolicy", env, seed=seed, device="cpu", **options).learn(steps, recorder)
     return recorder.points
 
 
