@@ -5,8 +5,20 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import click
+import torch
 
-from benchmarks import cost, full_length, paper, robustness, sobolev, summary
+from benchmarks import (
+    airfoil,
+    baselines,
+    cost,
+    full_length,
+    paper,
+    robustness,
+    rqmc,
+    sac,
+    sobolev,
+    summary,
+)
 from benchmarks.curves import run_all
 from benchmarks.tasks import SUITE
 
@@ -15,7 +27,8 @@ processes = click.option("--processes", default=2, show_default=True)
 
 
 @click.group(help=__doc__)
-def main() -> None: ...
+def main() -> None:
+    torch.set_num_threads(1)
 
 
 @main.command("suite", help=summary.__doc__)
@@ -62,6 +75,33 @@ def run_cost() -> None:
 @main.command("sobolev", help=sobolev.__doc__)
 def run_sobolev() -> None:
     print(sobolev.report())
+
+
+@main.command("airfoil", help=airfoil.__doc__)
+def run_airfoil() -> None:
+    print(airfoil.report(SEEDS))
+
+
+@main.command("baselines", help=baselines.__doc__)
+def run_baselines() -> None:
+    print(baselines.report())
+
+
+@main.command("rqmc", help="How much lower RQMC makes the error of a policy's estimated value.")
+def run_rqmc() -> None:
+    print(rqmc.evaluation_report())
+
+
+@main.command("lqr", help="VPG with RQMC, a baseline and each optimiser, alone and together.")
+def run_lqr() -> None:
+    print(rqmc.learning_report(SEEDS))
+
+
+@main.command("sac", help=sac.__doc__)
+@processes
+def run_sac(processes: int) -> None:
+    run_all(sac.jobs(SEEDS), processes)
+    print(sac.report(SEEDS), sac.variance_report(), sep="\n\n")
 
 
 if __name__ == "__main__":

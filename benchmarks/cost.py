@@ -11,7 +11,7 @@ import torch
 from benchmarks import ours
 from benchmarks.tasks import Task, cheetah
 from pgkq_actors.policy import weights_of
-from pgkq_actors.rollout import LocalSampler, Shard
+from pgkq_actors.rollout import Batch, LocalSampler
 from pgkq_learner.checkpoint import Progress
 from pgkq_protos.settings import RolloutSettings
 from pgkq_selector.bayes.acquisition import GradientError, gradient_map
@@ -52,7 +52,7 @@ def selector_seconds(
 def report() -> str:
     torch.set_num_threads(1)
     with closing(LocalSampler(RolloutSettings(env="HalfCheetah-v5"))) as sampler:
-        rollouts = sampler.sample(weights_of(sampler.policy), [Shard("cost", 0, 1, 0, 16)])
+        rollouts = sampler.sample(weights_of(sampler.policy), Batch("cost", 0, 1, 16))
     pool = [
         Trace("", r.episode.observations.astype("f4"), r.episode.actions, False) for r in rollouts
     ]

@@ -19,6 +19,8 @@ from pgkq_learner.checkpoint import Progress
 from pgkq_protos.v1 import reward_pb2 as pb
 from pgkq_protos.v1 import reward_pb2_grpc
 
+ENV = "benchmarks.ours:Watched"
+
 
 class Oracle(reward_pb2_grpc.RewardServiceServicer):
     """Notes the true rewards as episodes are rolled out, and sells them over gRPC.
@@ -90,7 +92,8 @@ def train(
 
     def note(progress: Progress) -> None:
         paid, episodes = (log[-1].paid, log[-1].episodes) if log else (0, 0)
-        batch, oracle.unread = oracle.unread[: progress.episodes - episodes], []
+        played = [rewards for rewards in oracle.unread if rewards]  # pgkq also resets to look
+        batch, oracle.unread = played[: progress.episodes - episodes], []
         mean = float(np.mean([sum(rewards) for rewards in batch]))
         seconds = time.process_time() - began
         points.append(Point(paid, progress.episodes, progress.env_steps, seconds, mean))
@@ -103,5 +106,5 @@ def train(
 
     with oracle.serving() as address, tempfile.TemporaryDirectory() as folder, suppress(_Enough):
         options = {"actors": 0, "quiet": True, "out": Path(folder), "workers": 4, **settings}
-        pgkq.train("benchmarks.ours:Watched", address, on_iteration=note, **options)
+        pgkq.train(ENV, address, on_iteration=note, **options)
     return points

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 
 
-def figure(rows: int, columns: int) -> tuple[Figure, Any]:
-    sheet = Figure(figsize=(3.6 * columns, 2.7 * rows + 0.4), layout="constrained")
+def figure(rows: int, columns: int, width: float = 3.6) -> tuple[Figure, Any]:
+    sheet = Figure(figsize=(width * columns, 2.7 * rows + 0.4), layout="constrained")
     return sheet, sheet.subplots(rows, columns, squeeze=False)
 
 
@@ -22,12 +22,12 @@ def band(axis: Any, x: np.ndarray, runs: np.ndarray, label: str, **style: Any) -
     )
 
 
-def save(sheet: Figure, axes: Any, name: str) -> None:
+def save(sheet: Figure, axes: Any, name: str, measure: str = "true return") -> None:
     for axis in axes.flat:
         axis.spines[["top", "right"]].set_visible(False)
         axis.set_visible(axis.has_data())
     for axis in axes[:, 0]:
-        axis.set_ylabel("true return")
+        axis.set_ylabel(measure)
     handles, labels = axes[0, 0].get_legend_handles_labels()
     sheet.legend(handles, labels, loc="outside upper center", ncols=len(labels), frameon=False)
     FIGURES.mkdir(exist_ok=True)

@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks import sb3, suite
 from benchmarks.curves import WINDOW, final_return
 from benchmarks.suite import Curves
+from benchmarks.tables import table
 from benchmarks.tasks import SUITE
 
 RIVALS = ["Stable-Baselines3", "all", "kq-reward", "reward network", "random choice"]
@@ -81,14 +82,6 @@ def measure(name: str, seeds: range) -> dict[str, Result]:
     return {method: Result(runs, target()) for method, runs in curves.items()}
 
 
-def _row(*cells: object) -> str:
-    return f"| {' | '.join(map(str, cells))} |"
-
-
-def _table(header: list[str], rows: list[list[object]]) -> str:
-    return "\n".join([_row(*header), "|---" * len(header) + "|", *(_row(*row) for row in rows)])
-
-
 def _ratios(results: dict[str, dict[str, Result]], rival: str, names: list[str]) -> list[object]:
     """A task that `bayes` missed has no ratio, and is named. A rival's miss gives a lower bound."""
     names = [name for name in names if rival in results[name]]
@@ -148,10 +141,10 @@ def report(seeds: range) -> str:
         costs.append([label, *spent, _break_even(ours, theirs)])
     _plot(results)
     tables = [
-        _table(["Against", "Fewer paid", "Worst task", "Rival missed", "`bayes` missed"], ratios),
-        _table(["Paid episodes", *methods], paid),
-        _table(["Final return", "Target", *methods, "Its settings"], returns),
-        _table(
+        table(["Against", "Fewer paid", "Worst task", "Rival missed", "`bayes` missed"], ratios),
+        table(["Paid episodes", *methods], paid),
+        table(["Final return", "Target", *methods, "Its settings"], returns),
+        table(
             ["To the target", "Steps, thousands", "SB3's", "Seconds", "SB3's", "Break-even, s"],
             costs,
         ),

@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pgkq.api import Run, resume, train
+    from pgkq.comparison import compare
+    from pgkq.evaluation import evaluate
+    from pgkq.exporting import export
+    from pgkq.mirror import fetch
     from pgkq.policy import load_policy
+    from pgkq.reporting import report
     from pgkq.services import serve
     from pgkq_protos.episode import Episode
     from pgkq_protos.errors import PgkqError, Unscorable
@@ -16,8 +21,13 @@ __all__ = [
     "PgkqError",
     "Run",
     "Unscorable",
+    "compare",
+    "evaluate",
+    "export",
+    "fetch",
     "load_policy",
     "quadrature",
+    "report",
     "resume",
     "serve",
     "train",
@@ -29,8 +39,13 @@ _HOMES = {
     "PgkqError": "pgkq_protos.errors",
     "Run": "pgkq.api",
     "Unscorable": "pgkq_protos.errors",
+    "compare": "pgkq.comparison",
+    "evaluate": "pgkq.evaluation",
+    "export": "pgkq.exporting",
+    "fetch": "pgkq.mirror",
     "load_policy": "pgkq.policy",
     "quadrature": "pgkq_selector.quadrature",
+    "report": "pgkq.reporting",
     "resume": "pgkq.api",
     "serve": "pgkq.services",
     "train": "pgkq.api",

@@ -11,69 +11,43 @@ from pathlib import Path
 from typing import Any
 
 from pgkq.config import gather
+from pgkq.endpoints import reward_source
+from pgkq.paying import pay_for
 from pgkq.signals import sigterm_as_interrupt
-from pgkq.wiring import local_reward_server, reward_source
 from pgkq_actors.policy import weights_of
-from pgkq_actors.rollout import LocalSampler, Shard, split
+from pgkq_actors.rollout import Batch, LocalSampler
 from pgkq_evaluator.job import Job
 from pgkq_evaluator.store import Store
 from pgkq_protos.codec import to_json
 from pgkq_protos.episode import Episode
 from pgkq_protos.errors import PgkqError
 from pgkq_protos.selection import Candidate
-from pgkq_protos.settings import CheckSettings, EnvSettings, RolloutSettings, SelectionSettings
+from pgkq_protos.settings import CheckSettings, EnvSettings, RolloutSettings
 from pgkq_protos.storage import replace_file
-from pgkq_protos.transport import Endpoint
-from pgkq_selector.buyer import Buyer
-from pgkq_selector.ledger import LEDGER, Ledger, Record
-from pgkq_selector.method import Purchase
-from pgkq_selector.purse import Purse
+from pgkq_selector.ledger import Record
 
 
 def check(**options: Any) -> None:
     settings = CheckSettings.parse(gather(options)[0])
-    with closing(
-        LocalSampler(RolloutSettings(**vars(EnvSettings.taken_from(settings))))
-    ) as sampler:
-        shards = split(Shard(secrets.token_hex(6), 0, 1, 0, settings.episodes))
-        episodes = [r.episode for r in sampler.sample(weights_of(sampler.policy), shards)]
+    untrained = RolloutSettings(**vars(EnvSettings.taken_from(settings)))
+    with closing(LocalSampler(untrained)) as sampler:
+        batch = Batch(secrets.token_hex(6), 0, 1, settings.episodes)
+        episodes = [r.episode for r in sampler.sample(weights_of(sampler.policy), batch)]
     with sigterm_as_interrupt(), ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pgkq-")))
         if settings.dry_run:
             return _dry_run(settings, episodes[0], folder, settings.dry_run)
         reward = reward_source(stack, settings, None, Path("pgkq-state"))
-        if not isinstance(reward, Endpoint):
-            reward = local_reward_server(stack, reward, "", settings, folder)
         count = len(episodes) + 1
         print(
             f"This pays for {count} episodes: {count - 1} different ones, and the first again.",
             flush=True,
         )
         episodes.append(replace(episodes[0], id=f"{episodes[0].id}-again"))
-        records = _buy(
-            settings, episodes, reward, stack.enter_context(closing(Ledger(folder / LEDGER)))
-        )
+        records = pay_for(list(map(Candidate, episodes)), reward, settings, folder)
     print("\n".join(_findings(records, settings)))
     if all(record.score is None for record in records):
         raise PgkqError("no episode got a score")
-
-
-def _buy(
-    settings: CheckSettings, episodes: list[Episode], reward: Endpoint, ledger: Ledger
-) -> list[Record]:
-    limits = SelectionSettings(
-        budget=len(episodes),
-        workers=settings.slots,
-        timeout=settings.timeout,
-        patience=settings.patience,
-        max_attempts=settings.max_attempts,
-    )
-    with closing(Buyer(ledger, reward, limits)) as buyer:
-        purse = Purse(limits, ledger, buyer)
-        purchases = [Purchase(index, is_random=True) for index in range(len(episodes))]
-        for _ in purse.wait_for(purse.buy(1, list(map(Candidate, episodes)), purchases, 1)):
-            pass
-    return [ledger[episode.id] for episode in episodes]
 
 
 def _findings(records: list[Record], settings: CheckSettings) -> list[str]:

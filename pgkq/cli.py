@@ -6,6 +6,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,23 @@ from pydantic.fields import FieldInfo
 from pgkq_protos.errors import PgkqError
 from pgkq_protos.settings import (
     FIXED_FOR_A_RUN,
+    NOT_FOR_COMPARING,
     CheckSettings,
+    ComparisonSettings,
+    EvaluationSettings,
     Group,
     RewardServerSettings,
+    RewardSettings,
     ServiceSettings,
     Settings,
 )
 
 FIRST = ["env", "reward", "port", "budget", "iterations", "episodes", "method", "minimize", "out"]
+NOT_FOR_EVALUATING = (
+    Settings.model_fields.keys()
+    - {*RewardSettings.model_fields}
+    - {"policy", "known_reward", "sampling", "quiet"}
+)
 
 
 def _option(name: str, field: FieldInfo, show_default: bool) -> Callable[..., Any]:
@@ -59,10 +69,14 @@ def _option(name: str, field: FieldInfo, show_default: bool) -> Callable[..., An
     return click.option(flag, **options)
 
 
-def flags(group: type[Group], *without: str, defaults: bool = True) -> Callable[..., Any]:
+def flags(
+    group: type[Group], *without: str, defaults: bool = True, config: bool = True
+) -> Callable[..., Any]:
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         names = [name for name in dict.fromkeys([*FIRST, *sorted(group.model_fields)])]
-        command = click.option("--config", metavar="FILE", help="A TOML file of settings.")(command)
+        if config:
+            option = click.option("--config", metavar="FILE", help="A TOML file of settings.")
+            command = option(command)
         for name in reversed(names):
             if name in group.model_fields and name not in without:
                 command = _option(name, group.model_fields[name], defaults)(command)
@@ -105,6 +119,60 @@ def resume(dir: str, **options: Any) -> None:
     from pgkq import api
 
     api.resume(dir, **_given(options))
+
+
+@commands.command()
+@click.argument("dir")
+@flags(EvaluationSettings, config=False)
+@flags(Settings, *NOT_FOR_EVALUATING, defaults=False, config=False)
+def evaluate(dir: str, **options: Any) -> None:
+    """Measure the policy in DIR on fresh paid episodes. Other flags change the run's settings."""
+    from pgkq import evaluation
+
+    evaluation.evaluate(dir, **_given(options))
+
+
+@commands.command()
+@click.argument("dirs", nargs=-1, required=True, metavar="DIR...")
+@click.option("--out", metavar="FILE", help="[default: report.html, in DIR if there is one]")
+def report(dirs: tuple[str, ...], out: str | None) -> None:
+    """Write one HTML page about these runs."""
+    from pgkq import reporting
+
+    click.echo(reporting.report(*dirs, out=out))
+
+
+@commands.command()
+@click.argument("dir")
+@click.option("--out", metavar="FOLDER", help="[default: export/ in DIR]")
+@click.option("--policy", metavar="TEXT", help="Where the run's own RLModule is now.")
+def export(dir: str, out: str | None, policy: str | None) -> None:
+    """Write the policy as ONNX, the ledger as CSV, and the best scored episode as JSON."""
+    from pgkq import exporting
+
+    click.echo("\n".join(map(str, exporting.export(dir, out, policy))))
+
+
+@commands.command()
+@click.argument("env", required=False)
+@click.option("--yes", is_flag=True, help="Don't ask before paying.")
+@flags(ComparisonSettings, "env", *NOT_FOR_COMPARING)
+def compare(yes: bool, **options: Any) -> None:
+    """Train on ENV with pgkq, with random choice, and with plain PPO, each on the same budget."""
+    from pgkq import comparison
+
+    ask = partial(click.confirm, "Go on?", abort=True) if sys.stdin.isatty() and not yes else None
+    comparison.compare(confirm=ask, **_given(options))
+
+
+@commands.command()
+@click.argument("mirror")
+@click.argument("dir")
+def fetch(mirror: str, dir: str) -> None:
+    """Make the run folder DIR from the copy that --mirror kept."""
+    from pgkq import mirror as mirrors
+
+    mirrors.fetch(mirror, dir)
 
 
 @commands.command()

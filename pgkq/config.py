@@ -1,21 +1,36 @@
 """Gathers settings from a TOML file and from keywords."""
 
+import sys
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from pgkq_protos.errors import PgkqError
+from pgkq_protos.settings import OWN_FUNCTION
 
-OWN_FUNCTION = "<a Python function>"
+Functions = dict[str, Callable[..., Any]]
+TAKE_FUNCTIONS = ("reward", "known_reward", "features", "baseline", "key")
 
 
-def gather(options: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    """Return the settings, and the reward if that is a function. Keywords beat the file."""
+def gather(options: dict[str, Any]) -> tuple[dict[str, Any], Functions]:
+    """Return the settings, and apart those that are functions. Keywords beat the file."""
     values = {name: value for name, value in options.items() if value is not None}
     if "config" in values:
         values = _read_toml(Path(values.pop("config"))) | values
-    function = values["reward"] if callable(values.get("reward")) else None
-    return values | ({"reward": OWN_FUNCTION} if function else {}), function
+    for name in "env", "policy":
+        if callable(values.get(name)):
+            values[name] = _import_path(name, values[name])
+    functions = {name: values[name] for name in TAKE_FUNCTIONS if callable(values.get(name))}
+    return values | dict.fromkeys(functions, OWN_FUNCTION), functions
+
+
+def _import_path(setting: str, factory: Any) -> str:
+    """Actors and resumed runs make these themselves, so they must be able to find them."""
+    module, name = getattr(factory, "__module__", ""), getattr(factory, "__name__", "")
+    if module == "__main__" or getattr(sys.modules.get(module), name, None) is not factory:
+        raise PgkqError(f"{setting}: define it in a file of its own, and give it as file.py:name")
+    return f"{module}:{name}"
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

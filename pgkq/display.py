@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from pgkq.folder import shown_reward
 from pgkq.plans import Plan
+from pgkq.results import describe_estimate
 from pgkq_learner.checkpoint import Progress
-from pgkq_protos.selection import Estimate
 
 BAR = "{percentage:3.0f}%|{bar:12}| {n}/{total}, {remaining} left{postfix}"
 
@@ -91,8 +91,9 @@ class Display:
         elif self._figure != self._first_figure:
             self._say(f"Return while exploring: from {self._first_figure} to {self._figure}.")
         if last.evaluation:
-            self._say(_evaluation_line(last.evaluation))
+            self._say(f"Final return: {describe_estimate(last.evaluation)}.")
         self._say(f"The policy: pgkq.load_policy({self._folder!r})")
+        self._say(f"What the money bought: pgkq report {shlex.quote(self._folder)}")
 
     def close(self) -> None:
         if self._bar is not None:
@@ -110,15 +111,3 @@ class Display:
     def _say(self, text: str) -> None:
         if not self._settings.quiet:
             print(text, flush=True)
-
-
-def _evaluation_line(result: Estimate) -> str:
-    total = result.scored + result.failed + result.wild
-    basis = f"{total} fresh paid episode{'s' * (total > 1)}, most likely actions"
-    basis += f", {result.failed} failed" + f", {result.wild} wild and left out" * bool(result.wild)
-    if result.mean is None:
-        return f"Final return: unknown ({basis})."
-    interval = "too few for an interval"
-    if result.interval:
-        interval = f"95% interval {result.interval[0]:.4g} to {result.interval[1]:.4g}"
-    return f"Final return: {result.mean:.4g}, {interval} ({basis})."

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,16 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, ValidationError
 
-from pgkq_protos.codec import to_json
+from pgkq_protos.codec import decode_episode, to_json
+from pgkq_protos.episode import Episode
 from pgkq_protos.errors import PgkqError
 from pgkq_protos.layout import Layouts
+from pgkq_protos.selection import Candidate
 from pgkq_protos.settings import Settings
 from pgkq_protos.storage import replace_file, sole_use, writing
 from pgkq_selector.ledger import LEDGER, Ledger
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, LOCK = "run.json", "lock"
 SECRET_URL = "<a URL with credentials>"
 
@@ -105,7 +107,9 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
 
 
-def inherit(source: Path, folder: Path, keep_sources: bool) -> None:
+def inherit(
+    source: Path, folder: Path, keep_sources: bool, annotate: Callable[[Episode], Candidate]
+) -> None:
     """Copy an earlier run's scored episodes. They are free, and outside this run's budget."""
     changes = {"iteration": 0, "purpose": "inherited", "copy_of": ""}
     changes |= {} if keep_sources else {"source": ""}
@@ -113,7 +117,8 @@ def inherit(source: Path, folder: Path, keep_sources: bool) -> None:
         scored = [
             record for record in old.records() if record.status == "scored" and not record.copy_of
         ]
-        new.merge(((r.model_copy(update=changes), old.episode(r.id)) for r in scored), trust=False)
+        entries = ((record.model_copy(update=changes), old.episode(record.id)) for record in scored)
+        new.merge(((r.noting(annotate(decode_episode(e))), e) for r, e in entries), trust=False)
 
 
 def copy_run(source: Path, target: Path) -> None:

@@ -7,25 +7,39 @@ from typing import Any
 import numpy as np
 
 from pgkq.folder import Manifest
+from pgkq.plans import saved_settings
 from pgkq_actors.policy import Policy, load_weights
 from pgkq_learner.checkpoint import Checkpoint
+from pgkq_protos.masks import KEY, allowed
+from pgkq_protos.settings import Settings
 
 
 class Act:
     """Takes one raw observation, and returns an action for `env.step`."""
 
     def __init__(self, policy: Policy, seed: int | None) -> None:
-        self._policy, self._rng = policy, np.random.default_rng(seed)
+        self.policy, self._rng = policy, np.random.default_rng(seed)
 
-    def __call__(self, observation: Any, explore: bool = False) -> Any:
-        """Return the most likely action, or with `explore` a sampled one."""
-        noise = self._policy.head.noise(self._rng, 1) if explore else None
-        return self._policy.act(self._policy.layouts.observation.stack([observation]), noise)[1][0]
+    def __call__(self, observation: Any, explore: bool = False, mask: Any = None) -> Any:
+        """Return the most likely action that `mask` allows, or with `explore` a sampled one."""
+        layouts = self.policy.layouts
+        rows = layouts.observation.encode(layouts.observation.stack([observation]))
+        uniforms = self._rng.uniform(1e-12, 1, (1, self.policy.head.entries)) if explore else None
+        mask = observation[KEY] if mask is None and layouts.mask == "observation" else mask
+        masks = None if mask is None else allowed(layouts, [mask])
+        return self.policy.act(rows, uniforms, masks)[1][0]
 
 
-def load_policy(dir: str | os.PathLike[str], seed: int | None = None) -> Act:
-    """Load a run's latest policy. This runs no code from the folder. `seed` is for exploring."""
-    manifest = Manifest.load(Path(dir))
-    policy = Policy(manifest.layouts, manifest.settings["hidden"])
-    load_weights(policy, Checkpoint.load(Path(dir)).learner["policy"])
-    return Act(policy, seed)
+def load_policy(
+    dir: str | os.PathLike[str], seed: int | None = None, policy: str | None = None
+) -> Act:
+    """Load a run's latest policy. `seed` is for exploring.
+
+    This runs no code, except that a run with an RLModule of the user's own imports it: from where
+    the run was started, or from `policy`.
+    """
+    folder = Path(dir)
+    moved = {"policy": policy, "workdir": Path.cwd()} if policy else {}
+    loaded = Policy(Manifest.load(folder).layouts, Settings.parse(saved_settings(folder) | moved))
+    load_weights(loaded, Checkpoint.load(folder).learner["policy"])
+    return Act(loaded, seed)

@@ -12,7 +12,7 @@ from pgkq.folder import MANIFEST, Manifest, copy_run
 from pgkq.plans import Plan, plan_new, plan_resumed
 from pgkq.wiring import running
 from pgkq_actors.local_ray import ray_session
-from pgkq_actors.runner import PolicyModule, Runner
+from pgkq_actors.runner import PolicyModule, Runner, model_config
 from pgkq_learner.algorithm import GroupSampler, LoopAlgorithm, ModuleHolder
 from pgkq_learner.loop import Loop
 from pgkq_protos.errors import PgkqError
@@ -22,7 +22,7 @@ COPY, ORIGIN = "pgkq", "pgkq-origin.txt"  # in an RLlib checkpoint
 
 
 class PGKQConfig(AlgorithmConfig):
-    """`environment`, `env_runners` and `debugging(seed=)` work as usual. The rest is `pgkq`."""
+    """`environment`, `env_runners`, `rl_module` and `debugging(seed=)` work as usual."""
 
     def __init__(self, algo_class: type | None = None) -> None:
         self.pgkq_settings: dict[str, Any] = {}
@@ -46,10 +46,17 @@ class PGKQConfig(AlgorithmConfig):
             "env_kwargs": dict(self.env_config) or None,
             "seed": self.seed,
         }
+        if spec := self._rl_module_spec:
+            from_rllib |= {"policy": spec.module_class, "policy_kwargs": spec.model_config}
         return {**from_rllib, **self.pgkq_settings}
 
     def runner_settings(self) -> Settings:
         return Settings.parse(gather(self.options())[0])
+
+    @property
+    def rl_module_spec(self) -> RLModuleSpec:
+        """A module that the user gave to `rl_module` runs inside ours."""
+        return self.get_default_rl_module_spec()
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(module_class=PolicyModule)
@@ -59,7 +66,7 @@ class PGKQConfig(AlgorithmConfig):
 
     @property
     def _model_config_auto_includes(self) -> dict[str, Any]:
-        return {"hidden": self.runner_settings().hidden}
+        return model_config(self.runner_settings())
 
 
 class PGKQ(LoopAlgorithm):

@@ -15,9 +15,14 @@ from pgkq_protos.transport import check_exposure, token_of
 
 def serve(reward: RewardFunction | str | None = None, **options: Any) -> None:
     """Serve a reward until Ctrl-C or SIGTERM. The keywords are the flags of `pgkq serve`."""
-    values, function = gather({"reward": reward, **options})
+    values, functions = gather({"reward": reward, **options})
     settings = RewardServerSettings.parse(values)
-    token = token_of(settings)
+    serve_reward(settings, functions.get("reward"), token_of(settings))
+
+
+def serve_reward(
+    settings: RewardServerSettings, function: RewardFunction | None, token: str
+) -> None:
     check_exposure(settings, token)
     source = as_source(reward_identity(settings, function))
     folder = settings.state

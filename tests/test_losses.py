@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from torch import tensor
 
-from pgkq_actors.policy import Normaliser
-from pgkq_learner.critic import Critic
+from pgkq_actors.networks import Normaliser
 from pgkq_learner.losses import advantages, bonus_advantages, ppo_loss, vpg_loss
 from pgkq_learner.terms import Experience, Objective, tabulate
+from pgkq_protos.layout import Layout
 from pgkq_protos.selection import Credit
 
 
@@ -48,19 +49,19 @@ def test_a_bonus_counts_in_full_a_thousand_steps_earlier():
     ],
 )
 def test_only_a_discounted_truncation_is_bootstrapped(terminated, gamma, residual, expected):
-    critic = Critic(1, 4, np.random.default_rng(0))
-    critic.trend[0, 0] = 10
     experience = Experience(np.zeros((3, 1)), np.zeros((2, 1)), np.zeros(2), terminated)
     credit = Credit("one", 0.4, np.array([1.0, 2]), residual=residual)
-    objective = Objective(gamma, trace_decay=1, step_discount=gamma, horizon=0)
-    table = tabulate([credit], [experience], [torch.zeros(3, 1)], critic, objective)
+    objective = Objective(gamma, trace_decay=1, step_discount=gamma)
+    table = tabulate([credit], [experience], [np.tile([10.0, 0], (3, 1))], objective)
     np.testing.assert_allclose(table.advantages, expected)
     np.testing.assert_allclose(table.weights, [0.4, 0.4 * gamma])
 
 
 def test_the_normaliser_has_the_moments_of_all_its_batches():
     rows = np.random.default_rng(0).normal(5, 3, (50, 2))
-    normaliser = Normaliser(2)
+    normaliser = Normaliser(Layout.of(Box(-1, 1, (2,))))
     for part in np.split(rows, [1, 20]):
         normaliser.update(part)
-    np.testing.assert_allclose(normaliser(rows), (rows - rows.mean(0)) / rows.std(0), atol=1e-5)
+    np.testing.assert_allclose(
+        normaliser(tensor(rows)), (rows - rows.mean(0)) / rows.std(0), atol=1e-5
+    )

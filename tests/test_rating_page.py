@@ -1,10 +1,9 @@
 import os
-import shutil
 from pathlib import Path
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import pgkq
 from tests.support.runs import PGKQ, POINT, free_port, process, records, train
@@ -12,16 +11,6 @@ from tests.support.scoring import rolled_out, scorer
 
 MARKUP = "<img src=x onerror=\"document.title='broken'\">"
 expect.set_options(timeout=60_000)
-
-
-@pytest.fixture
-def page():
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    quiet += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
-        yield browser.new_page(viewport={"width": 900, "height": 760})
-        browser.close()
 
 
 def press(page, key, saved):

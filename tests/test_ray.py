@@ -28,7 +28,7 @@ RUN = {"budget": 10, "iterations": 4}
 
 
 def runners(root):
-    return [p for p in psutil.Process(root).children(True) if "Runner" in "".join(_command(p))]
+    return [p for p in psutil.Process(root).children(True) if "ShardRunner" in "".join(_command(p))]
 
 
 def _command(member):

@@ -5,9 +5,11 @@ import torch
 from scipy import stats
 
 from pgkq import PgkqError
-from pgkq_actors.policy import Policy
-from pgkq_actors.rollout import Shard, split
+from pgkq_actors.policy import Policy, weights_of
+from pgkq_actors.rollout import Batch, LocalSampler
+from pgkq_learner.sketch import score_sketch
 from pgkq_protos.layout import Layouts
+from pgkq_protos.settings import RolloutSettings
 from tests.support.runs import ENVS
 from tests.support.scoring import rolled_out
 
@@ -38,8 +40,25 @@ def test_a_reused_buffer_is_copied_and_only_named_info_is_kept():
 
 @pytest.mark.parametrize("size", [1, 2, 7, 33, 640])
 def test_shards_cover_the_batch(size):
-    shards = split(Shard("run", 0, 1, 0, size))
-    assert [i for s in shards for i in range(s.first, s.first + s.size)] == list(range(size))
+    for actors in 1, 3, 100:
+        shards = Batch("run", 0, 1, size).shards(actors)
+        assert [place for shard in shards for place in shard] == list(range(size))
+        assert len(shards) >= min(actors, size)
+
+
+@pytest.mark.parametrize("sampling", ["rqmc", "random"])
+@pytest.mark.parametrize("env", ["Hopper-v5", "CartPole-v1"])
+def test_episodes_are_the_same_however_the_batch_is_shared_out(env, sampling):
+    sampler, batch = (
+        LocalSampler(RolloutSettings(env=env, sampling=sampling)),
+        Batch("run", 0, 1, 21),
+    )
+    weights = weights_of(sampler.policy)
+    weights["network.last"] *= 100
+    ids = [
+        [r.episode.id for r in sampler.sample(weights, batch, batch.shards(n))] for n in (1, 5, 21)
+    ]
+    assert ids[0] == ids[1] == ids[2]
 
 
 @pytest.mark.parametrize(
@@ -59,11 +78,13 @@ def test_a_faulty_environment_is_named(env, kwargs, cause):
 
 
 def policy_for(action_space):
-    policy = Policy(Layouts.of(gym.spaces.Box(-1, 1, (2,)), action_space), hidden=8)
+    policy = Policy(
+        Layouts.of(gym.spaces.Box(-1, 1, (2,)), action_space), RolloutSettings(hidden=8)
+    )
     with torch.no_grad():
         policy.network.last_bias += torch.linspace(-1, 1, len(policy.network.last_bias))
-    noise = policy.head.noise(np.random.default_rng(0), 4000)
-    return policy, torch.from_numpy(policy.act({"": np.zeros((4000, 2))}, noise)[0])
+    uniforms = np.random.default_rng(0).random((4000, 2))
+    return policy, torch.from_numpy(policy.act(np.zeros((4000, 2), np.float32), uniforms)[0])
 
 
 def test_gaussian_draws_have_the_stated_density():
@@ -88,7 +109,9 @@ def test_the_sketch_keeps_the_inner_products_of_the_last_layers_scores():
     log_probs = policy.log_prob(inputs, draws[:3])
     scores = [torch.autograd.grad(value, layer, retain_graph=True) for value in log_probs]
     exact = torch.stack([torch.cat([part.flatten() for part in score]) for score in scores])
-    sketch = policy.score_sketch(inputs, draws[:3], 50_000, [0])
+    outputs, features = policy.network(inputs), policy.network.features(inputs).detach()
+    rng = np.random.default_rng(0)
+    sketch = score_sketch(policy.head, outputs, features, draws[:3], 50_000, rng)
     torch.testing.assert_close(
         sketch @ sketch.T, exact @ exact.T, rtol=0, atol=0.03 * (exact @ exact.T).max().item()
     )

@@ -5,21 +5,21 @@ import numpy as np
 import pytest
 
 import pgkq
-from tests.support.envs import Point, Spaces
+from tests.support.envs import Spaces
 from tests.support.rewards import distance
-from tests.support.runs import ENVS, REWARDS, Outside, outcome, progress, records, train
+from tests.support.runs import (
+    ENVS,
+    REWARDS,
+    Outside,
+    outcome,
+    progress,
+    records,
+    train,
+    true_return,
+)
 
 # The paper's discount looks 200 steps past these episodes of 8, which the test doesn't count.
 KQ_REWARD = {"method": "kq-reward", "paid_per_batch": 3, "gamma": 1}
-
-
-def true_return(folder, env=None):
-    env, act, total = env or Point(), pgkq.load_policy(folder), 0
-    observation, done = env.reset(seed=0)[0], False
-    while not done:
-        observation, reward, *endings, _ = env.step(act(observation))
-        total, done = total + reward, any(endings)
-    return total
 
 
 @pytest.fixture

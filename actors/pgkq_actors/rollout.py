@@ -1,69 +1,70 @@
 """The one rollout function. The environment's rewards are dropped here, unread."""
 
-import copy
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
 
+from pgkq_actors.noise import Noise
 from pgkq_actors.policy import Policy, Weights, load_weights
-from pgkq_protos.codec import MAX_EPISODE_BYTES, content_digest, oversize
+from pgkq_actors.tape import Rollout, Tape
+from pgkq_protos.codec import content_digest
 from pgkq_protos.environment import Env, make_env
-from pgkq_protos.episode import Array, Episode
+from pgkq_protos.episode import Array, episode_id
 from pgkq_protos.errors import PgkqError, describe
-from pgkq_protos.layout import Layouts
+from pgkq_protos.masks import allowed, layouts_of, mask_of
 from pgkq_protos.settings import RolloutSettings
 
-MAX_STEPS = 100_000
-SHARD_SIZE = 16
+# A forward pass always has this many rows, and an episode always the same one. Its rounding
+# errors, and so the episode, then don't depend on how the batch was shared out.
+LANES = 16
 
 
 @dataclass(frozen=True)
-class Shard:
-    """Some episodes to roll out. With the weights, these fields alone decide the result."""
+class Batch:
+    """Episodes to roll out. With the weights and the settings, these fields decide the result."""
 
     run_id: str
     seed: int
     iteration: int
-    first: int  # the first episode's place in its batch
     size: int
-    evaluation: bool = False  # fresh seeds, and the policy's mode
+    evaluation: bool = False  # fresh reset seeds, none of them shared
+    explore: bool = True  # or take the most likely actions
 
-
-@dataclass(frozen=True)
-class Rollout:
-    episode: Episode
-    draws: Array  # [T, ...], before scaling and clipping
+    def shards(self, actors: int = 1) -> list[range]:
+        """Return the episodes' places, in even shares that keep this many actors busy."""
+        count = min(self.size, actors * math.ceil(self.size / (actors * LANES)))
+        return [range(self.size * i // count, self.size * (i + 1) // count) for i in range(count)]
 
 
 class Sampler(Protocol):
-    def sample(self, weights: Weights, shards: list[Shard]) -> list[Rollout]:
-        """Return the shards' episodes, in order."""
+    episodes_by_host: Counter[str]  # since it was last cleared; empty unless Ray spreads the work
 
-
-def split(batch: Shard) -> list[Shard]:
-    """Cut a batch into an even number of shards. The number of actors plays no part."""
-    count = min(batch.size, 2 * math.ceil(batch.size / (2 * SHARD_SIZE)))
-    places = np.array_split(np.arange(batch.size), count)
-    return [replace(batch, first=int(part[0]), size=len(part)) for part in places]
+    def sample(self, weights: Weights, batch: Batch) -> list[Rollout]:
+        """Return the batch's episodes, in order."""
 
 
 class LocalSampler:
     """Rolls out in this process, with one forward pass a step for all of a shard's episodes."""
 
     def __init__(self, settings: RolloutSettings) -> None:
-        self._settings = settings
+        self._settings, self.episodes_by_host = settings, Counter[str]()
         self.envs: list[Env] = [make_env(settings)]
-        layouts = Layouts.of(self.envs[0].observation_space, self.envs[0].action_space)
-        self.policy = Policy(layouts, settings.hidden)
+        self.policy = Policy(layouts_of(self.envs[0]), settings)
 
-    def sample(self, weights: Weights, shards: list[Shard]) -> list[Rollout]:
+    def sample(
+        self, weights: Weights, batch: Batch, shards: list[range] | None = None
+    ) -> list[Rollout]:
         load_weights(self.policy, weights)
-        while len(self.envs) < max(shard.size for shard in shards):
+        shards = shards or batch.shards()
+        while len(self.envs) < max(map(len, shards)):
             self.envs.append(make_env(self._settings))
         try:
-            return [rollout for shard in shards for rollout in self._roll_out(shard)]
+            return [rollout for places in shards for rollout in self._roll_out(batch, places)]
         except Exception as error:
             raise PgkqError(f"environment {self._settings.env}: {describe(error)}") from error
 
@@ -71,83 +72,70 @@ class LocalSampler:
         for env in self.envs:
             env.close()
 
-    def _roll_out(self, shard: Shard) -> list[Rollout]:
-        rng = np.random.default_rng([shard.seed, shard.iteration, shard.first, shard.evaluation])
-        seeds = rng.integers(2**31, size=shard.size).tolist()
-        layout, keys = self.policy.layouts.observation, self._settings.info_keys
-        tape = _Tape(shard.size, keys)
-        live = list(range(shard.size))
-        seen = layout.stack([self.envs[slot].reset(seed=seeds[slot])[0] for slot in live])
-        tape.observe(live, seen)
-        while live:
-            noise = None if shard.evaluation else self.policy.head.noise(rng, len(live))
-            draws, actions = self.policy.act(seen, noise)
+    def _roll_out(self, batch: Batch, places: range) -> list[Rollout]:
+        settings, layout = self._settings, self.policy.layouts.observation
+        key = [batch.seed, batch.iteration, batch.evaluation]
+        groups = np.array(places) // (1 if batch.evaluation else settings.group_size)
+        seeds = np.random.default_rng(key).integers(2**31, size=batch.size)[groups].tolist()
+        entries, is_rqmc = self.policy.head.entries, settings.sampling == "rqmc"
+        noise = Noise(key, places, batch.size, entries, is_rqmc)
+        lanes, live = _Lanes(self.policy, places, batch.explore), list(range(len(places)))
+
+        steps: list[Any] = [self.envs[slot].reset(seed=seeds[slot]) for slot in live]
+        seen = layout.stack([step[0] for step in steps])
+        tape = Tape(seeds, seen, settings.info_keys)
+        while True:
+            rows = layout.encode(seen)
+            if not np.isfinite(rows).all():
+                seed = seeds[live[int(np.isfinite(rows).all(axis=1).argmin())]]
+                raise PgkqError(
+                    f"it gave an observation with NaN or infinity after reset seed {seed}"
+                )
+            going = [not any(step[2:4]) for step in steps]  # a reset has neither ending
+            if not all(going):
+                live, steps = (list(compress(items, going)) for items in (live, steps))
+                if not live:
+                    return list(map(partial(_named, batch), places, tape.rollouts()))
+                rows = rows[going]
+            uniforms = noise.at(len(tape)) if batch.explore else None
+            draws, actions = lanes.act(live, rows, uniforms, self._allowed(live, steps))
             # The copy keeps the record true if the environment changes its argument.
             steps = [self.envs[slot].step(a) for slot, a in zip(live, actions.copy(), strict=True)]
             seen = layout.stack([step[0] for step in steps])
             tape.record(live, seen, draws, actions, steps)
-            going = [not (step[2] or step[3]) for step in steps]
-            if not all(going):
-                live = [slot for slot, goes in zip(live, going, strict=True) if goes]
-                seen = {path: part[going] for path, part in seen.items()}
-        return tape.rollouts(shard, seeds)
+
+    def _allowed(self, live: list[int], steps: list[Any]) -> Array | None:
+        layouts = self.policy.layouts
+        if not layouts.mask:
+            return None
+        pairs = zip(live, steps, strict=True)
+        return allowed(layouts, [mask_of(layouts, self.envs[i], s[0], s[-1]) for i, s in pairs])
 
 
-class _Tape:
-    """Collects the steps of a shard's episodes as they come, and sorts them out at the end."""
+class _Lanes:
+    """Acts for the live episodes of a shard, each in its own row of a full forward pass."""
 
-    def __init__(self, size: int, info_keys: list[str]) -> None:
-        self._size = size
-        self._slots: list[list[int]] = []
-        self._seen: list[dict[str, Array]] = []
-        self._draws: list[Array] = []
-        self._actions: list[Array] = []
-        self._info: list[dict[str, list[Any]]] = [{k: [] for k in info_keys} for _ in range(size)]
-        self._terminated = [False] * size
+    def __init__(self, policy: Policy, places: range, explore: bool) -> None:
+        self._policy, self._lanes = policy, np.array(places) % LANES
+        self._rows = np.zeros((LANES, policy.layouts.observation.width), np.float32)
+        self._uniforms = np.full((LANES, policy.head.entries), 0.5) if explore else None
+        self._allowed = np.ones((LANES, policy.head.outputs), bool) if policy.layouts.mask else None
 
-    def observe(self, live: list[int], seen: dict[str, Array]) -> None:
-        if not self._slots:
-            self._step_bytes = sum(part[0].nbytes for part in seen.values())
-        self._slots.append(live)
-        self._seen.append(seen)
-        steps = len(self._actions)
-        if steps * self._step_bytes > MAX_EPISODE_BYTES:
-            raise PgkqError(oversize(steps))
-        if steps > MAX_STEPS:
-            raise PgkqError(f"an episode ran past {MAX_STEPS:,} steps: set --max-episode-steps")
-
-    def record(
-        self, live: list[int], seen: dict[str, Array], draws: Array, actions: Array, steps: Any
-    ) -> None:
-        self._draws.append(draws)
-        self._actions.append(actions)
-        self.observe(live, seen)
-        for slot, (_, _, terminated, _, info) in zip(live, steps, strict=True):
-            self._terminated[slot] = terminated
-            for key, values in self._info[slot].items():
-                values.append(copy.deepcopy(info.get(key)))
-
-    def rollouts(self, shard: Shard, seeds: list[int]) -> list[Rollout]:
-        slots = np.concatenate(self._slots)
-        draws = _by_slot(self._draws, slots[self._size :])
-        actions = _by_slot(self._actions, slots[self._size :])
-        parts = {p: _by_slot([seen[p] for seen in self._seen], slots) for p in self._seen[0]}
-        rollouts = []
-        for slot, seed in enumerate(seeds):
-            seen = {path: part[slot] for path, part in parts.items()}
-            if not all(np.isfinite(part).all() for part in seen.values()):
-                raise PgkqError(
-                    f"it gave an observation with NaN or infinity after reset seed {seed}"
-                )
-            ended, info = bool(self._terminated[slot]), self._info[slot]
-            episode = Episode("", seed, seen.get("", seen), actions[slot], ended, info)
-            # With the content in the id, a stored score can never meet a different episode.
-            place = f"{shard.iteration:05d}-{'e' * shard.evaluation}{shard.first + slot:04d}"
-            name = f"{shard.run_id}-{place}-{content_digest(episode)[:8]}"
-            rollouts.append(Rollout(replace(episode, id=name), draws[slot]))
-        return rollouts
+    def act(
+        self, live: list[int], rows: Array, uniforms: Array | None, allowed: Array | None
+    ) -> tuple[Array, Array]:
+        lanes = self._lanes[live]
+        self._rows[lanes] = rows
+        if self._uniforms is not None:
+            self._uniforms[self._lanes] = uniforms
+        if self._allowed is not None:
+            self._allowed[lanes] = allowed
+        draws, actions = self._policy.act(self._rows, self._uniforms, self._allowed)
+        return draws[lanes], actions[lanes]
 
 
-def _by_slot(blocks: list[Array], slots: Array) -> list[Array]:
-    rows = np.concatenate(blocks)[np.argsort(slots, kind="stable")]
-    return np.split(rows, np.cumsum(np.bincount(slots))[:-1])
+def _named(batch: Batch, place: int, rollout: Rollout) -> Rollout:
+    """With the content in the id, a stored score can never meet a different episode."""
+    digest = content_digest(rollout.episode)
+    name = episode_id(batch.run_id, batch.iteration, batch.evaluation, place, digest)
+    return replace(rollout, episode=replace(rollout.episode, id=name))

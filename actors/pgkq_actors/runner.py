@@ -1,10 +1,8 @@
 """The policy as an RLlib `RLModule`, and the sampler as an RLlib `EnvRunner`."""
 
-import os
 from typing import Any
 
 import torch
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
@@ -12,10 +10,12 @@ from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils.checkpoints import Checkpointable
 
-from pgkq_actors.local_ray import USER_HOME
+from pgkq_actors.actor import settle_in
 from pgkq_actors.policy import Policy, Weights
-from pgkq_actors.rollout import LocalSampler, Rollout, Shard
+from pgkq_actors.rollout import Batch, LocalSampler
+from pgkq_actors.tape import Rollout
 from pgkq_protos.layout import Layouts
+from pgkq_protos.masks import KEY, allowed
 from pgkq_protos.settings import RolloutSettings
 
 
@@ -24,22 +24,18 @@ class PolicyModule(TorchRLModule):
 
     def setup(self) -> None:
         layouts = Layouts.of(self.observation_space, self.action_space)
-        self.policy = Policy(layouts, self.model_config["hidden"])
+        self.policy = Policy(layouts, RolloutSettings(**self.model_config["pgkq"]))
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        raw = self.policy.layouts.observation.stack(list(batch[Columns.OBS]))
-        return {Columns.ACTIONS: torch.from_numpy(self.policy.act(raw, None)[1])}
+        layouts, seen = self.policy.layouts, list(batch[Columns.OBS])
+        masks = [each[KEY] for each in seen if isinstance(each, dict) and KEY in each]
+        rows = layouts.observation.encode(layouts.observation.stack(seen))
+        actions = self.policy.act(rows, None, allowed(layouts, masks) if masks else None)[1]
+        return {Columns.ACTIONS: torch.from_numpy(actions)}
 
 
-class RunnerConfig(AlgorithmConfig):
-    """All that a `Runner` needs when no `Algorithm` owns it."""
-
-    def __init__(self, settings: RolloutSettings | None = None) -> None:
-        super().__init__()
-        self.settings = settings and RolloutSettings.taken_from(settings)
-
-    def runner_settings(self) -> RolloutSettings | None:
-        return self.settings
+def model_config(settings: RolloutSettings) -> dict[str, Any]:
+    return {"pgkq": RolloutSettings.taken_from(settings).model_dump(mode="json")}
 
 
 class Runner(EnvRunner, Checkpointable):
@@ -49,21 +45,18 @@ class Runner(EnvRunner, Checkpointable):
         super().__init__(config=config, **kwargs)
         settings = config.runner_settings()
         if self.worker_index:
-            torch.set_num_threads(1)
-            # A local Ray runs under a private home, but the environment should see the user's.
-            if home := os.environ.pop(USER_HOME, None):
-                os.environ["HOME"] = home
+            settle_in()
         self._sampler = LocalSampler(settings)
         self.env = self._sampler.envs[0]
         self.module = PolicyModule(
             observation_space=self.env.observation_space,
             action_space=self.env.action_space,
-            model_config={"hidden": settings.hidden},
+            model_config=model_config(settings),
         )
         self.module.policy = self._sampler.policy
 
-    def sample(self, *, weights: Weights, shards: list[Shard]) -> list[Rollout]:
-        rollouts = self._sampler.sample(weights, shards)
+    def sample(self, *, weights: Weights, batch: Batch, shard: range) -> list[Rollout]:
+        rollouts = self._sampler.sample(weights, batch, [shard])
         self.num_env_steps_sampled_lifetime += sum(len(r.episode) for r in rollouts)
         return rollouts
 

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,8 @@ from ray.rllib.utils.metrics import (
 )
 
 from pgkq_actors.policy import Weights, load_weights, weights_of
-from pgkq_actors.rollout import Rollout, Shard
+from pgkq_actors.rollout import Batch
+from pgkq_actors.tape import Rollout
 from pgkq_learner.loop import Loop
 from pgkq_protos.errors import PgkqError
 
@@ -33,26 +35,27 @@ class GroupSampler:
     """Spreads shards over an `EnvRunnerGroup`."""
 
     def __init__(self, group: Any) -> None:
-        self._group = group
+        self._group, self.episodes_by_host = group, Counter[str]()
 
-    def sample(self, weights: Weights, shards: list[Shard]) -> list[Rollout]:
-        workers = self._group.healthy_worker_ids()[: len(shards)]
-        done: dict[Shard, list[Rollout]] = {}
+    def sample(self, weights: Weights, batch: Batch) -> list[Rollout]:
+        workers = self._group.healthy_worker_ids()[: batch.size]
+        shards, work = batch.shards(len(workers) or 1), partial(_sample, weights, batch)
+        done: dict[range, list[Rollout]] = {}
         if workers:
-            calls = [
-                partial(_sample, weights, shards[i :: len(workers)]) for i in range(len(workers))
-            ]
+            calls = [partial(work, shards[i :: len(workers)]) for i in range(len(workers))]
             for result in self._group.foreach_env_runner(
                 calls, local_env_runner=False, remote_worker_ids=workers
             ):
                 done |= result
         # RLlib only logs a runner's failure. Any runner gives the same episodes, or the same error.
-        done |= _sample(weights, [s for s in shards if s not in done], self._group.local_env_runner)
+        done |= work([s for s in shards if s not in done], self._group.local_env_runner)
         return [rollout for shard in shards for rollout in done[shard]]
 
 
-def _sample(weights: Weights, shards: list[Shard], runner: Any) -> dict[Shard, list[Rollout]]:
-    return {shard: runner.sample(weights=weights, shards=[shard]) for shard in shards}
+def _sample(
+    weights: Weights, batch: Batch, shards: list[range], runner: Any
+) -> dict[range, list[Rollout]]:
+    return {shard: runner.sample(weights=weights, batch=batch, shard=shard) for shard in shards}
 
 
 class LoopAlgorithm(Algorithm):

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from safetensors import SafetensorError
 
 from pgkq_protos.errors import PgkqError
@@ -25,6 +25,7 @@ class Progress(Report):
     seconds: float
     kl: float | None
     stage_seconds: dict[str, float]
+    episodes_by_host: dict[str, int] = Field(default_factory=dict)  # in this iteration
     budget: int
     last_iteration: int
 

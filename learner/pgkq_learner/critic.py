@@ -4,8 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgkq_actors.policy import Network
+from pgkq_actors.networks import Network
 from pgkq_protos.episode import Array
+from pgkq_protos.layout import Layout
+
+
+def with_time(rows: Tensor, counts: list[int], horizon: int) -> Tensor:
+    """Append the time to episodes' rows, where the time left matters, and otherwise zero."""
+    steps = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
+    times = steps * (2 / horizon) - 1 if horizon else 0 * steps
+    return torch.cat([rows, torch.as_tensor(times).float()[:, None]], 1)
 
 
 class Critic(nn.Module):
@@ -18,24 +26,24 @@ class Critic(nn.Module):
     trend: Tensor
     scale: Tensor
 
-    def __init__(self, inputs: int, hidden: int, rng: np.random.Generator) -> None:
+    def __init__(self, layout: Layout, hidden: int, rng: np.random.Generator) -> None:
         super().__init__()
-        self.network = Network(inputs + 1, hidden, 2, 0.01, rng)
+        self.network = Network(layout, 1, hidden, 2, rng)
         self.register_buffer("trend", torch.zeros(2, 2, dtype=torch.float64))
         self.register_buffer("scale", torch.zeros(2, dtype=torch.float64))
 
     @torch.no_grad()
     def values(self, inputs: Tensor) -> Array:
         """Return [rows, 2] for rows of a normalised observation and the time."""
-        return (self._trend_at(inputs) + self.scale * self.network(inputs)).numpy()
+        return (self._trend_at(inputs) + self.scale * self.network(inputs)).numpy(force=True)
 
     def refit_trend(self, inputs: Tensor, targets: Array, weights: Array) -> Tensor:
         """Fit trend and scale to targets [rows, 2], and return what is left for the network."""
         roots = np.sqrt(weights / weights.sum())[:, None]
-        line = np.stack([np.ones(len(targets)), inputs[:, -1].numpy()], 1)
-        self.trend.copy_(torch.from_numpy(np.linalg.lstsq(roots * line, roots * targets)[0]))
-        left = torch.from_numpy(targets) - self._trend_at(inputs)
-        self.scale.copy_((torch.from_numpy(roots) * left).norm(dim=0))
+        line = np.stack([np.ones(len(targets)), inputs[:, -1].numpy(force=True)], 1)
+        self.trend.copy_(torch.as_tensor(np.linalg.lstsq(roots * line, roots * targets)[0]))
+        left = torch.as_tensor(targets) - self._trend_at(inputs)
+        self.scale.copy_((torch.as_tensor(roots) * left).norm(dim=0))
         return (left / self.scale.clamp(min=1e-300)).float()
 
     def shares(self) -> Tensor:

@@ -27,6 +27,24 @@ def bonus_advantages(bonus: float, values: Array, trust: float) -> Array:
     return trust * summed_to_end(rises, decay) + (1 - trust) * (bonus - values)
 
 
+def mean_of_others(returns: list[Array], weights: Array, groups: Array) -> list[Array]:
+    """Return, for each step t, the weighted mean return of the group's other episodes at t.
+
+    An episode has no part in its own baseline, which therefore adds no bias. Where its group has
+    no other episode at t, the whole batch stands in, and failing that, zero.
+    """
+    lengths = np.array(list(map(len, returns)))
+    present = np.arange(lengths.max()) < lengths[:, None]
+    table = np.zeros((2, *present.shape))  # weighted returns, and their weights
+    table[:, present] = np.concatenate(returns), np.ones(lengths.sum())
+    table *= weights[:, None]
+    means = np.zeros(present.shape)
+    for members in [np.ones(len(groups), bool), *(groups == group for group in np.unique(groups))]:
+        sums, totals = table[:, members].sum(axis=1, keepdims=True) - table[:, members]
+        means[members] = np.divide(sums, totals, out=means[members], where=totals > 1e-12)
+    return [row[:length] for row, length in zip(means, lengths, strict=True)]
+
+
 def explained_share(actual: Array, forecast: Array) -> float:
     if len(actual) < 2 or not actual.var():
         return 0.0

@@ -34,8 +34,26 @@ class Episode:
     def truncated(self) -> bool:
         return not self.terminated
 
+    @property
+    def last_info(self) -> dict[str, Any]:
+        """For each key, the last value that any step had."""
+        return {
+            key: next((value for value in reversed(values) if value is not None), None)
+            for key, values in self.info.items()
+        }
+
     def __len__(self) -> int:
         return len(self.actions)
+
+
+def episode_id(run_id: str, iteration: int, evaluation: bool, place: int, digest: str) -> str:
+    return f"{run_id}-{iteration:05d}-{'e' * evaluation}{place:04d}-{digest[:8]}"
+
+
+def place_of(episode_id: str) -> tuple[int, int]:
+    """Return the iteration in an episode's id, and its place in that iteration's batch."""
+    _, iteration, place, _ = episode_id.split("-")
+    return int(iteration), int(place.removeprefix("e"))
 
 
 def observation_parts(observations: Observations) -> dict[str, Array]:

@@ -1,10 +1,11 @@
 """A space, reduced to what is needed to turn its raw values into rows of numbers."""
 
 import math
+import reprlib
 from collections.abc import Iterator
 from functools import reduce
 from operator import getitem
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -12,6 +13,8 @@ from pydantic import BaseModel
 
 from pgkq_protos.episode import Array, Observations, observation_parts
 from pgkq_protos.errors import PgkqError
+
+SMALLEST_IMAGE, MOST_CHANNELS = 16, 12
 
 
 class Leaf(BaseModel, frozen=True):
@@ -30,6 +33,21 @@ class Leaf(BaseModel, frozen=True):
     @property
     def width(self) -> int:
         return sum(self.choices) or math.prod(self.shape)
+
+    @property
+    def image_axes(self) -> tuple[int, int, int] | None:
+        """If it is a picture, where the channels, rows and columns are in `image_shape`."""
+        if self.choices or len(self.shape) not in (2, 3):
+            return None
+        for axes in (2, 0, 1), (0, 1, 2):
+            channels, *sides = (self.image_shape[axis] for axis in axes)
+            if channels <= MOST_CHANNELS and min(sides) >= SMALLEST_IMAGE:
+                return axes
+        return None
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return (*self.shape, 1)[:3]
 
     def encode(self, values: Array) -> Array:
         """Return [rows, width] float32 for values [rows, *shape]; choices become one-hot."""
@@ -55,13 +73,28 @@ class Layout(BaseModel, frozen=True):
     def width(self) -> int:
         return sum(leaf.width for leaf in self.leaves)
 
+    @property
+    def spans(self) -> list[tuple[Leaf, slice]]:
+        """Each leaf, with its columns in an encoded row."""
+        ends = np.cumsum([leaf.width for leaf in self.leaves]).tolist()
+        pairs = zip(self.leaves, ends, strict=True)
+        return [(leaf, slice(end - leaf.width, end)) for leaf, end in pairs]
+
     def stack(self, values: list[Any]) -> dict[str, Array]:
         """Return copies of raw values by path, each [len(values), *shape]."""
         parts = {}
         for leaf in self.leaves:
-            part = np.array(
-                [reduce(getitem, leaf.keys, v) for v in values] if leaf.keys else values
-            )
+            try:
+                part = np.array(
+                    [reduce(getitem, leaf.keys, v) for v in values] if leaf.keys else values
+                )
+            except (LookupError, TypeError, ValueError):
+                part = np.array(None)
+            if part.dtype.kind not in "biuf":
+                raise PgkqError(
+                    f"expected numbers of shape {leaf.shape} as observation {leaf.path}, "
+                    f"got {reprlib.repr(values[0])}"
+                )
             if part.shape[1:] != leaf.shape:
                 raise PgkqError(
                     f"expected observation {leaf.path} of shape {leaf.shape}, got {part.shape[1:]}"
@@ -82,6 +115,7 @@ class Layouts(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     action: Leaf
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
+    mask: Literal["", "observation", "method", "info"] = ""  # what says which actions are allowed
 
     @classmethod
     def of(cls, observation: spaces.Space[Any], action: spaces.Space[Any]) -> "Layouts":

@@ -1,6 +1,6 @@
 """What the learner and the selector tell each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from pydantic import BaseModel
@@ -14,8 +14,14 @@ class Candidate:
 
     episode: Episode
     key: str = ""
+    known: Array | None = None  # the free part of the reward: [T] rewards, or [1] score
+    features: Array | None = None  # [width], the user's own
     values: Array | None = None  # [T + 1]
     score_sketch: Array | None = None  # [T, width]
+
+    @property
+    def known_total(self) -> float:
+        return 0.0 if self.known is None else float(self.known.sum())
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,10 @@ class Estimate(BaseModel, frozen=True):
     failed: int
     wild: int = 0  # scored, and left out as absurdly far from all the others
 
+    @property
+    def failure_rate(self) -> float:
+        return self.failed / (self.scored + self.failed + self.wild or 1)
+
 
 class Report(BaseModel):
     """Where a run stands. Counts are running totals, and returns are in the user's units."""
@@ -52,6 +62,7 @@ class Report(BaseModel):
     reused: int  # stored scores that were taken for free
     last_failure: str = ""
     chosen: list[str] = []  # ids bought from this batch
+    batch_returns: list[float] = []  # the model's for each episode of this batch
     measured_return: float | None = None  # of this iteration's uniformly drawn, paid episodes
     predicted_return: float | None = None  # of the batch, by the model or the quadrature
     evaluation: Estimate | None = None
@@ -68,9 +79,14 @@ class Selection:
     credits: list[Credit]
     report: Report
     state: bytes  # the selector's, to be saved with the learner's and sent with the next batch
+    recalled: list[Credit] = field(default_factory=list)  # for those replayed that it can value
 
 
 class Selector(Protocol):
     def select(
-        self, iteration: int, batch: list[Candidate], state: bytes, evaluation: bool = False
-    ) -> Selection: ...
+        self, iteration: int, batch: list[Candidate], state: bytes, replayed: list[Candidate]
+    ) -> Selection:
+        """Buy from the batch. `replayed` episodes are not for sale, and get today's rewards."""
+
+    def evaluate(self, iteration: int, batch: list[Candidate]) -> Report:
+        """Pay for every episode, and learn from none."""

@@ -82,9 +82,22 @@ class EnvSettings(Group):
     """Where relative paths and your modules are found. [default: the current folder]"""
 
 
-class RolloutSettings(EnvSettings):
+class AlgoSettings(Group):
+    algo: Literal["ppo", "vpg", "sac"] = "ppo"
+    """The policy update."""
+
+
+class RolloutSettings(AlgoSettings, EnvSettings):
+    sampling: Literal["rqmc", "random"] = "rqmc"
+    """Where a batch's action noise comes from: one scrambled Sobol set, or independent draws."""
+    group_size: Annotated[int, Field(ge=1, le=MAX_EPISODES)] = 1
+    """Episodes of a batch that share a reset seed."""
     hidden: Annotated[int, Field(ge=1, le=4096)] = 64
     """The width of the policy's and the critic's two hidden layers."""
+    policy: str | None = None
+    """An RLModule of your own to train, as file.py:Class or module:Class."""
+    policy_kwargs: Annotated[dict[str, Any], AfterValidator(_as_saved)] = {}
+    """Its model_config, as JSON."""
 
 
 class CallSettings(Group):
@@ -96,6 +109,8 @@ class CallSettings(Group):
     """Seconds of scoring after which training goes on without that episode."""
     patience: Positive = 120
     """Seconds that a service may be out of reach or busy before the run stops."""
+    one_score: bool = False
+    """Sum per-step rewards into one score an episode."""
 
 
 class ClientSettings(Group):
@@ -124,8 +139,6 @@ class RewardSettings(ListenSettings, ClientSettings, CallSettings, EnvSettings):
     """Any label. Scores bought under different labels are not mixed."""
     reward_delay: Annotated[float, Field(ge=0)] = 0
     """Seconds added to each score, to try out a costly reward."""
-    one_score: bool = False
-    """Sum per-step rewards into one score an episode."""
     cmd_root: Path | None = None
     """Where cmd: gets a folder for each call. [default: calls/ beside the scores]"""
     cmd_deferred: bool = False
@@ -175,13 +188,13 @@ class RewardSettings(ListenSettings, ClientSettings, CallSettings, EnvSettings):
         return self.workers or (4 if is_web else 1)
 
 
-class SelectionSettings(CallSettings):
+class SelectionSettings(AlgoSettings, CallSettings):
     budget: Count | None = None
     """The most episodes sent for scoring. [default: 100 for bayes, else what the run needs]"""
     iterations: Count | None = None
     """Batches to train on. [default: 100 for bayes, else what the budget covers, or 50]"""
     episodes: Annotated[int, Field(ge=1, le=MAX_EPISODES)] | None = None
-    """Episodes rolled out a batch. [default: about 2,500 steps' worth for bayes, else 64]"""
+    """Episodes rolled out a batch. [default: by length for bayes, else 64, or 2 for sac]"""
     method: Literal["bayes", "kq-reward", "kq-return", "all"] = "bayes"
     """How the gradient is estimated from the paid episodes."""
     select: Literal["quadrature", "random"] = "quadrature"
@@ -195,11 +208,13 @@ class SelectionSettings(CallSettings):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The same seed, scores and hardware give the same run."""
     gamma: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The discount on per-step rewards. [default: 0.995 for kq-*, else 1]"""
+    """The discount on per-step rewards. [default: 0.99 for sac, 0.995 for kq-*, else 1]"""
     credit: Literal["last", "spread"] = "last"
     """Where --method all puts an episode's one score."""
     max_failures: Count = 16
     """Failures in a row that stop the run; half as many before the first score."""
+    device: str = "cpu"
+    """Where the learner and the Gaussian process compute, such as cuda."""
 
     @property
     def is_paper_method(self) -> bool:
@@ -207,12 +222,16 @@ class SelectionSettings(CallSettings):
 
     @property
     def discount(self) -> float:
+        if self.algo == "sac":
+            return self.gamma or 0.99
         return self.gamma or (0.995 if self.is_paper_method else 1.0)
 
     @property
     def batch_size(self) -> int | None:
         """N, or None if it follows the episodes' length."""
-        return self.episodes or (None if self.method == "bayes" else 64)
+        if self.episodes or self.method == "bayes":
+            return self.episodes
+        return 2 if self.algo == "sac" and self.method == "all" else 64
 
     @property
     def batch_price(self) -> int | None:
@@ -252,25 +271,50 @@ class SelectionSettings(CallSettings):
 
 
 class LearnerSettings(SelectionSettings, RolloutSettings):
-    algo: Literal["ppo", "vpg"] = "ppo"
-    """The policy update."""
+    optimiser: Literal["adam", "sgd", "nesterov"] = "adam"
+    """What steps the policy."""
     learning_rate: Positive | None = None
-    """Adam's first step size. [default: 0.001 for ppo, 0.01 for vpg]"""
+    """The policy's first step size. [default: 0.01 for vpg, else 0.001]"""
+    returns: Literal["to-go", "episode"] = "to-go"
+    """What a step is credited with: the rewards from there on, or the whole episode's."""
+    baseline: str = "gae"
+    """gae, td, value, mean, none, or a file.py:function of the observation."""
     gae_lambda: Share | None = None
     """GAE's lambda. [default: 1 for vpg and kq-*, else 0.9]"""
     discount_steps: bool | None = None
     """Weight step t of the gradient by gamma^t. [default: for kq-* only]"""
+    max_kl: Positive = 0.1
+    """The most KL divergence that one iteration of ppo may move the policy by."""
     epochs: Count = 10
     """PPO's passes over a batch."""
     minibatch: Count = 256
-    """Steps in one of PPO's minibatches."""
+    """Steps in a minibatch of ppo or sac."""
+    action_samples: Annotated[int, Field(ge=1, le=1024)] = 4
+    """Actions that sac draws at each state for the policy's gradient."""
+    replay_steps: Count = 100_000
+    """The steps that sac's replay buffer holds."""
+
+    @model_validator(mode="after")
+    def _learner_settings_agree(self) -> Self:
+        if self.baseline not in BASELINES and not is_code(self.baseline):
+            raise ValueError(
+                f"baseline: expected {', '.join(BASELINES)} or file.py:function, "
+                f"got {self.baseline!r}"
+            )
+        if self.returns == "episode" and self.baseline in ("gae", "td"):
+            raise ValueError("returns 'episode' needs a baseline of value, mean, none or your own")
+        if self.algo == "sac" and (self.baseline, self.returns) != ("gae", "to-go"):
+            raise ValueError("sac learns from its Q functions, so it takes no baseline or returns")
+        return self
 
     @property
     def step_size(self) -> float:
-        return self.learning_rate or (1e-3 if self.algo == "ppo" else 1e-2)
+        return self.learning_rate or (1e-2 if self.algo == "vpg" else 1e-3)
 
     @property
     def trace_decay(self) -> float:
+        if self.baseline != "gae":
+            return 0.0 if self.baseline == "td" else 1.0
         if self.gae_lambda is not None:
             return self.gae_lambda
         return 1.0 if self.algo == "vpg" or self.is_paper_method else 0.9
@@ -285,12 +329,19 @@ class Settings(RewardSettings, LearnerSettings):
 
     out: Path | None = Field(None, exclude=True)
     """The run folder, which must be new or empty. [default: a new one in runs/]"""
-    actors: Annotated[int, Field(ge=0, le=MAX_EPISODES)] = 2
-    """Ray actors that roll out; with 0 the learner does, and no Ray is started."""
+    actors: Annotated[int, Field(ge=0, le=MAX_EPISODES)] | None = None
+    """Ray actors that roll out; with 0 the learner does, and no Ray is started.
+    [default: 2, or with --ray one for each CPU, as nodes come and go]"""
     ray: str | None = None
     """The address of a Ray cluster to use."""
     selector: str | None = None
     """The address of a selector to use: host:port, or grpcs://host:port."""
+    mirror: str | None = None
+    """A folder, or an s3:// or gs:// URL, that gets a copy of the run as it grows."""
+    known_reward: str | None = None
+    """A cheap file.py:function of the episode, added to the reward and never paid for."""
+    features: str | None = None
+    """A file.py:function that describes an episode to the Gaussian process, by a vector."""
     deterministic: bool = False
     """Equal episodes have equal rewards, so a stored score is used again for free."""
     key: str | None = None
@@ -308,13 +359,38 @@ class Settings(RewardSettings, LearnerSettings):
             raise ValueError("name an environment, such as Hopper-v5")
         if self.key and not self.deterministic:
             raise ValueError("key needs deterministic: it says which episodes may share a score")
-        if self.key and ":" not in self.key and self.key not in self.info_keys:
+        for name in "policy", "known_reward", "features":
+            if (spec := getattr(self, name)) and not is_code(spec):
+                raise ValueError(f"{name}: expected file.py:name or module:name, got {spec!r}")
+        if self.mirror and "://" in self.mirror and "@" in self.mirror:
+            raise ValueError("mirror is saved, so give credentials in the environment")
+        if self.features and self.method != "bayes":
+            raise ValueError("features describe whole episodes, which only method 'bayes' models")
+        if self.key and not is_code(self.key) and self.key not in self.info_keys:
             self.info_keys = [*self.info_keys, self.key]
         if self.key:
             self.one_score = True  # episodes that share a key need not share their steps
         if self.is_paper_method and (self.one_score or self.reward in RATED):
             raise ValueError(needs_step_rewards(self.method))
         return self
+
+
+class ComparisonSettings(Settings):
+    """Everything about `pgkq compare`."""
+
+    seeds: Annotated[int, Field(ge=1, le=100)] = 1
+    """Runs of each of the three kinds."""
+
+
+class EvaluationSettings(Group):
+    """What `pgkq evaluate` takes, besides changes to the run's own settings."""
+
+    episodes: Annotated[int, Field(ge=1, le=MAX_EPISODES)]
+    """Fresh episodes to pay for."""
+    explore: bool = False
+    """Sample the actions, as in training, in place of taking the most likely ones."""
+    video: Path | None = None
+    """Film the first episode into this .mp4, .webm or .gif file."""
 
 
 class ServiceSettings(ListenSettings, ClientSettings):
@@ -346,10 +422,17 @@ class CheckSettings(RewardSettings):
 
 
 RATED = ("judge", "human", "simulated")
+NOT_FOR_COMPARING = ("method", "select", "ledger", "mirror")
+BASELINES = ("gae", "td", "value", "mean", "none")
+OWN_FUNCTION = "<a Python function>"  # stands in the settings for one that was passed as an object
 FIXED_FOR_A_RUN = (
-    *("method", "select", "algo", "seed", "lag", "minimize", "hidden"),
-    *("deterministic", "key", "ledger", "out"),
+    *("method", "select", "algo", "seed", "lag", "minimize", "hidden", "optimiser"),
+    *("policy_kwargs", "known_reward", "features", "deterministic", "key", "ledger", "out"),
 )
+
+
+def is_code(spec: str) -> bool:
+    return ":" in spec or spec == OWN_FUNCTION
 
 
 def needs_step_rewards(method: str) -> str:

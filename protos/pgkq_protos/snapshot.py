@@ -19,7 +19,7 @@ def pack(state: State) -> bytes:
         if isinstance(value, np.generic):
             return value.item()
         name = str(len(arrays))
-        arrays[name] = np.asarray(value, order="C")
+        arrays[name] = np.asarray(value.cpu() if hasattr(value, "cpu") else value, order="C")
         return {"$array": name}
 
     outline = json.dumps(state, default=set_aside).encode()

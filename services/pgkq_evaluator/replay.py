@@ -48,7 +48,7 @@ class Camera:
         self._count, self._size = count, size
         self._env = make_env(settings, render_mode="rgb_array")
         self._env.reset(seed=0)
-        if not np.ptp(self._picture(), axis=(0, 1)).any():
+        if not np.ptp(picture_of(self._env), axis=(0, 1)).any():
             raise PgkqError(f"{settings.env} renders a blank picture")
 
     def __call__(self, episode: Episode) -> tuple[list[bytes], float]:
@@ -59,7 +59,7 @@ class Camera:
         frames, is_blank = [], True
         for step, _ in enumerate(replay(self._env, episode)):
             if step in wanted:
-                picture = self._picture()
+                picture = picture_of(self._env)
                 is_blank &= not np.ptp(picture, axis=(0, 1)).any()
                 image = Image.fromarray(picture).convert("RGB")
                 image.thumbnail((self._size, self._size))
@@ -69,12 +69,13 @@ class Camera:
             self._env.metadata.get("render_fps") or 30
         )
 
-    def _picture(self) -> np.ndarray:
-        try:
-            picture: np.ndarray = np.asarray(self._env.render())
-        except Exception as error:
-            hint = "with no screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"
-            raise PgkqError(f"cannot render ({hint}): {describe(error)}") from error
-        if picture.ndim != 3:
-            raise PgkqError("the environment's render() gives no picture in rgb_array mode")
-        return picture
+
+def picture_of(env: Env) -> np.ndarray:
+    try:
+        picture: np.ndarray = np.asarray(env.render())
+    except Exception as error:
+        hint = "with no screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"
+        raise PgkqError(f"cannot render ({hint}): {describe(error)}") from error
+    if picture.ndim != 3:
+        raise PgkqError("the environment's render() gives no picture in rgb_array mode")
+    return picture

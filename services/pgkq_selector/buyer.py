@@ -37,7 +37,7 @@ class Buyer:
         self._threads: list[threading.Thread] = []
         self._halted = threading.Event()
         self._last_answer = time.monotonic()
-        self._failures_in_a_row = 0
+        self._failures_in_a_row, self._last_failed = 0, ""
         records = ledger.records()
         self._has_scored = any(r.status == "scored" and r.is_bought for r in records)
         self._source = next((r.source for r in records if r.source), "")
@@ -195,7 +195,7 @@ class Buyer:
                 episode_id,
                 status="scored",
                 score=score,
-                rewards=rewards,
+                rewards=None if self._settings.one_score else rewards,
                 attempts=attempts,
                 source=response.source,
                 seconds=clock.seconds(),
@@ -204,7 +204,13 @@ class Buyer:
 
     def _fail(self, episode_id: str, reason: str, status: str = "failed", **changes: Any) -> None:
         with self._lock:
-            self._failures_in_a_row += self._ledger[episode_id].status != "overdue"
+            record = self._ledger[episode_id]
+            # A frozen policy may give one unscorable episode again and again. That is no outage.
+            content = (
+                episode_id.rpartition("-")[2] if record.purpose == "evaluation" else episode_id
+            )
+            self._failures_in_a_row += record.status != "overdue" and content != self._last_failed
+            self._last_failed = content
             limit = self._settings.max_failures
             if self._failures_in_a_row >= (limit if self._has_scored else math.ceil(limit / 2)):
                 self._halt(f"{self._failures_in_a_row} scores in a row failed. The last: {reason}")

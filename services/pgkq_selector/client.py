@@ -8,7 +8,7 @@ import tenacity
 from grpc import StatusCode
 
 from pgkq_protos.errors import PgkqError
-from pgkq_protos.selection import Candidate, Report, Selection
+from pgkq_protos.selection import Candidate, Credit, Report, Selection
 from pgkq_protos.transport import Endpoint
 from pgkq_protos.v1 import selector_pb2 as pb
 from pgkq_protos.v1.selector_pb2_grpc import SelectorServiceStub
@@ -26,18 +26,21 @@ class SelectorClient:
         self._channel = endpoint.connect(ping_seconds=10)
         self._stub = SelectorServiceStub(self._channel)
         self._is_open = False
-        self.on_waiting: Callable[[int], None] = lambda count: None
+        self.listeners: list[Callable[[int], None]] = []  # told how many scores are awaited
 
     def select(
-        self, iteration: int, batch: list[Candidate], state: bytes, evaluation: bool = False
+        self, iteration: int, batch: list[Candidate], state: bytes, replayed: list[Candidate]
     ) -> Selection:
-        head = pb.SelectRequest.Batch(
-            run_id=self._run.run_id,
-            iteration=iteration,
-            size=len(batch),
-            state=state,
-            evaluation=evaluation,
-        )
+        head = pb.SelectRequest.Batch(iteration=iteration, state=state, replayed=len(replayed))
+        return self._call(head, batch + replayed)
+
+    def evaluate(self, iteration: int, batch: list[Candidate]) -> Report:
+        return self._call(
+            pb.SelectRequest.Batch(iteration=iteration, evaluation=True), batch
+        ).report
+
+    def _call(self, head: pb.SelectRequest.Batch, batch: list[Candidate]) -> Selection:
+        head.run_id, head.size = self._run.run_id, len(batch)
         requests = [pb.SelectRequest(batch=head)]
         requests += [pb.SelectRequest(candidate=wire.encode_candidate(c)) for c in batch]
         retrying = tenacity.Retrying(
@@ -62,7 +65,7 @@ class SelectorClient:
             self._stub.Open(self._opening(), metadata=metadata)
             self._run.mix = False
         self._is_open = False  # until this call succeeds, since a broken one may have lost news
-        credits, entries = [], []
+        credits, recalled, entries = list[Credit](), list[Credit](), []
         replies = self._stub.Select(iter(requests), metadata=metadata)
         try:
             for reply in replies:
@@ -72,13 +75,15 @@ class SelectorClient:
                     case "update":
                         self._copy(entries)
                         entries.clear()
-                        self.on_waiting(reply.update.waiting)
+                        for listener in self.listeners:
+                            listener(reply.update.waiting)
                     case "credit":
-                        credits.append(wire.decode_credit(reply.credit))
+                        kind = recalled if reply.credit.recalled else credits
+                        kind.append(wire.decode_credit(reply.credit))
                     case "outcome":
                         self._is_open = True
                         report = Report.model_validate_json(reply.outcome.report_json)
-                        return Selection(credits, report, reply.outcome.state)
+                        return Selection(credits, report, reply.outcome.state, recalled)
         finally:
             replies.cancel()
         raise PgkqError("the selector ended its reply early")

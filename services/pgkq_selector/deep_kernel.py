@@ -9,7 +9,7 @@ from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
 from pgkq_protos.episode import Array
-from pgkq_selector.networks import generator_from, perceptron
+from pgkq_selector.networks import normals, perceptron
 
 EMBEDDING = 10
 FREQUENCIES = 256  # each gives a sine and a cosine
@@ -43,7 +43,7 @@ class DeepKernelGP(gpytorch.models.ExactGP):
         self.mean_network = perceptron([inputs, 64, 64, 1], rng)
         self.embedding = perceptron([inputs, 64, EMBEDDING], rng)
         rbf = gpytorch.kernels.RFFKernel(FREQUENCIES, num_dims=EMBEDDING)
-        rbf.randn_weights.normal_(generator=generator_from(rng))
+        rbf.randn_weights.copy_(normals(rng, *rbf.randn_weights.shape))
         self.kernel = gpytorch.kernels.ScaleKernel(rbf)
         self.register_buffer("input_mean", torch.zeros(inputs))
         self.register_buffer("input_scale", torch.ones(inputs))
@@ -59,8 +59,8 @@ class DeepKernelGP(gpytorch.models.ExactGP):
     def mean(self, steps: Array) -> Array:
         """Return m(z) for steps [rows, inputs], in the targets' units."""
         offset, scale = self.target_moments
-        outputs = self.mean_network(self._scaled(torch.from_numpy(steps)))[:, 0].double()
-        return np.asarray(offset + scale * outputs)
+        outputs = self.mean_network(self._scaled(torch.as_tensor(steps)))[:, 0].double()
+        return (offset + scale * outputs).numpy(force=True)
 
     @torch.no_grad()
     def episodic_gram(self, episodes: list[Array], coefficients: list[Array]) -> Array:
@@ -69,18 +69,18 @@ class DeepKernelGP(gpytorch.models.ExactGP):
         frequencies = rbf.randn_weights / rbf.lengthscale.T
         sums = []
         for steps, weights in zip(episodes, coefficients, strict=True):
-            angles = self.embedding(self._scaled(torch.from_numpy(steps))) @ frequencies
-            row = torch.from_numpy(weights).float()
+            angles = self.embedding(self._scaled(torch.as_tensor(steps))) @ frequencies
+            row = torch.as_tensor(weights).float()
             sums.append(torch.cat([row @ angles.cos(), row @ angles.sin()]))
         features = torch.stack(sums).double() * math.sqrt(self.kernel.outputscale / FREQUENCIES)
         noise = float(self.likelihood.noise) * np.array([c @ c for c in coefficients])
-        return np.asarray(features @ features.T) + np.diag(noise)
+        return (features @ features.T).numpy(force=True) + np.diag(noise)
 
     def fit_mean(self, steps: Array, targets: Array, rng: np.random.Generator) -> None:
         """Train m by least squares."""
         inputs = self._rescale(steps)
         self.target_moments.copy_(torch.tensor([targets.mean(), targets.std()]))
-        wanted = torch.from_numpy((targets - targets.mean()) / (targets.std() or 1)).float()
+        wanted = torch.as_tensor((targets - targets.mean()) / (targets.std() or 1)).float()
         optimiser = torch.optim.Adam(self.mean_network.parameters(), fused=True)
         for step, rows in enumerate(rng.integers(len(steps), size=(MEAN_STEPS, MEAN_ROWS))):
             optimiser.param_groups[0]["lr"] = (
@@ -94,20 +94,20 @@ class DeepKernelGP(gpytorch.models.ExactGP):
         """Train the embedding, the scale and the noise by marginal likelihood, on minibatches."""
         if not self.target_moments.any():
             self._rescale(steps)
-        wanted = torch.from_numpy(residuals / (np.sqrt(np.mean(residuals**2)) or 1)).float()
+        wanted = torch.as_tensor(residuals / (np.sqrt(np.mean(residuals**2)) or 1)).float()
         parts = (self.embedding, self.kernel, self.likelihood)
         optimiser = torch.optim.Adam([p for part in parts for p in part.parameters()], lr=5e-3)
         evidence = gpytorch.mlls.ExactMarginalLogLikelihood(self.likelihood, self)
         for _ in range(KERNEL_STEPS):
             rows = rng.choice(len(steps), min(len(steps), KERNEL_ROWS), replace=False)
             optimiser.zero_grad()
-            (-evidence(self.forward(torch.from_numpy(steps[rows])), wanted[rows])).backward()
+            (-evidence(self.forward(torch.as_tensor(steps[rows])), wanted[rows])).backward()
             optimiser.step()
 
     def _rescale(self, steps: Array) -> Tensor:
-        self.input_mean.copy_(torch.from_numpy(steps.mean(axis=0)))
-        self.input_scale.copy_(torch.from_numpy(np.where((s := steps.std(axis=0)) > 1e-6, s, 1)))
-        return self._scaled(torch.from_numpy(steps))
+        self.input_mean.copy_(torch.as_tensor(steps.mean(axis=0)))
+        self.input_scale.copy_(torch.as_tensor(np.where((s := steps.std(axis=0)) > 1e-6, s, 1)))
+        return self._scaled(torch.as_tensor(steps))
 
     def _scaled(self, steps: Tensor) -> Tensor:
         return ((steps - self.input_mean) / self.input_scale).clamp(-10, 10)

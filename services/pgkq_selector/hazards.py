@@ -12,21 +12,7 @@ from pgkq_selector.bayes.checks import TrackRecord
 from pgkq_selector.bayes.model import RewardModel
 from pgkq_selector.method import Batch, Trace
 
-WILD = 100  # times the usual distance from the median
 MOST_NOISE = 0.4  # the share of the outcomes' variance that a model which explains them may miss
-
-
-def wildness(totals: Array) -> Array:
-    """Return -1 or 1 for a score far below or above the others, and 0 for the rest.
-
-    Ties with the median set no scale, so the first success of a sparse reward is not wild.
-    """
-    if len(totals) < 4:
-        return np.zeros(len(totals))
-    gaps = totals - np.quantile(totals, 0.5, method="lower")
-    distances = np.abs(gaps[np.abs(gaps) > 1e-9 * np.abs(totals)])
-    usual = np.quantile(distances, 0.8, method="lower") if len(distances) else np.inf
-    return np.asarray(np.sign(gaps) * (np.abs(gaps) > WILD * usual))
 
 
 class Hazards:
@@ -71,22 +57,22 @@ class Hazards:
             return False
         return self._record.has_skill or self._model.fit.kernel.noise < MOST_NOISE
 
-    def expected(self, batch: Batch) -> Array:
+    def expected(self, traces: list[Trace]) -> Array:
         """Return each episode's expected outcome. Past -1, it still points the way back."""
         if not self._explains:
-            return np.zeros(len(batch.traces))
-        return np.array([prediction.total for prediction in self._model.predict(batch.traces)])
+            return np.zeros(len(traces))
+        return np.array([prediction.total for prediction in self._model.predict(traces)])
 
-    def credits(self, batch: Batch, stake: float) -> list[Credit]:
+    def credits(self, traces: list[Trace], stake: float) -> list[Credit]:
         """Return the term that makes a sure failure cost `stake`."""
-        expected = self.expected(batch)
+        expected = self.expected(traces)
         if 1 not in self._seen.values():
             expected = np.minimum(expected, 0)  # no episode is safer than safe
         if not np.ptp(expected):
             return []
         return [
             Credit(trace.id, 1 / len(expected), np.zeros(len(trace)), stake * gap, residual=True)
-            for trace, gap in zip(batch.traces, expected - expected.mean(), strict=True)
+            for trace, gap in zip(traces, expected - expected.mean(), strict=True)
         ]
 
     def _observed(self) -> dict[str, Array]:

@@ -79,6 +79,12 @@ class KernelQuadrature:
         estimate = sum(credit.weight * credit.rewards.sum() for credit in credits)
         return Weighing([credit for credit in credits if credit.weight > 0], estimate)
 
+    def recall(self, traces: list[Trace], scores: list[Score]) -> list[Credit]:
+        rewards = {score.id: self._rewards(score) for score in scores}
+        if self._models_rewards and scores:
+            rewards = {trace.id: self.gp.mean(steps_of(trace)) for trace in traces} | rewards
+        return [Credit(trace.id, 1, rewards[trace.id]) for trace in traces if trace.id in rewards]
+
     def _split_off_model(
         self, batch: Batch, paid: list[Credit], steps: list[Array]
     ) -> tuple[list[Credit], list[Array]]:

@@ -1,14 +1,17 @@
 """The record of everything bought. An episode is written before it is sent, a score before use."""
 
 import json
+import sqlite3
 import threading
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
 from pgkq_protos.errors import PgkqError
+from pgkq_protos.selection import Candidate
 from pgkq_protos.storage import open_database, writing
 from pgkq_protos.v1 import reward_pb2 as pb
 
@@ -26,6 +29,8 @@ CREATE TABLE IF NOT EXISTS records (
 );
 CREATE TABLE IF NOT EXISTS episodes (id TEXT PRIMARY KEY, message BLOB);
 """
+_ADDED_IN_FORMAT_2 = {"known": "REAL DEFAULT 0", "features": "TEXT"}
+_LISTS = ("rewards", "features")
 
 
 class Record(BaseModel, frozen=True):
@@ -42,6 +47,8 @@ class Record(BaseModel, frozen=True):
     reason: str = ""
     source: str = ""
     seconds: float = 0.0
+    known: float = 0.0  # the free part of the return
+    features: list[float] | None = None  # the user's own, for the Gaussian process
 
     @property
     def is_final(self) -> bool:
@@ -61,6 +68,16 @@ class Record(BaseModel, frozen=True):
         if self.score is None:
             raise ValueError(f"episode {self.id} has no score")
         return self.score
+
+    @property
+    def total(self) -> float | None:
+        """The return: the score, with the free part."""
+        return None if self.score is None else self.score + self.known
+
+    def noting(self, candidate: Candidate) -> "Record":
+        """Return this record with what the user's own functions say of its episode."""
+        features = None if candidate.features is None else candidate.features.tolist()
+        return self.model_copy(update={"known": candidate.known_total, "features": features})
 
     def is_ahead_of(self, other: "Record") -> bool:
         return (_ORDER.index(self.status), self.attempts) > (
@@ -82,7 +99,7 @@ class Ledger:
         self._sorted: list[str] = []
         self.bought = self.paid = 0
         for row in self._database.execute("SELECT * FROM records ORDER BY rowid"):
-            self._remember(Record(**{**row, "rewards": json.loads(row["rewards"] or "null")}))
+            self._remember(_record(row))
 
     def records(self) -> list[Record]:
         """Return all, by iteration and then id."""
@@ -130,6 +147,22 @@ class Ledger:
                 if trust or record.id not in self._records or record.is_ahead_of(self[record.id])
             )
 
+    def absorb(self, parts: Iterable[bytes]) -> None:
+        """Merge what `changes_on_disk` gave, in the order that it gave it."""
+        latest: dict[str, Record] = {}
+        episodes: dict[str, bytes] = {}
+        for part in parts:
+            with closing(sqlite3.connect(":memory:")) as database:
+                database.deserialize(part)
+                database.row_factory = sqlite3.Row
+                latest |= {
+                    row["id"]: _record(row) for row in database.execute("SELECT * FROM records")
+                }
+                episodes |= dict(database.execute("SELECT id, message FROM episodes").fetchall())
+        self.merge(
+            ((r, pb.Episode.FromString(episodes[r.id])) for r in latest.values()), trust=False
+        )
+
     def forget_sources(self) -> None:
         """Accept the scores so far as comparable with whatever comes next."""
         sourced = [record for record in self.records() if record.source]
@@ -139,8 +172,10 @@ class Ledger:
         written = []
         columns, blanks = ", ".join(Record.model_fields), ", ".join("?" * len(Record.model_fields))
         with writing(self._path), self._database:
+            self._upgrade()
             for record, episode in entries:
-                row = {**vars(record), "rewards": record.rewards and json.dumps(record.rewards)}
+                row = vars(record)
+                row = row | {name: row[name] and json.dumps(row[name]) for name in _LISTS}
                 self._database.execute(
                     f"REPLACE INTO records ({columns}) VALUES ({blanks})", list(row.values())
                 )
@@ -153,6 +188,12 @@ class Ledger:
         for record in written:
             self._remember(record)
         self.changed.notify_all()
+
+    def _upgrade(self) -> None:
+        """Add the newer columns. This waits for a write, so that reading changes no folder."""
+        present = {row["name"] for row in self._database.execute("PRAGMA table_info(records)")}
+        for name in sorted(_ADDED_IN_FORMAT_2.keys() - present):
+            self._database.execute(f"ALTER TABLE records ADD {name} {_ADDED_IN_FORMAT_2[name]}")
 
     def _remember(self, record: Record) -> None:
         before = self._records.get(record.id)
@@ -169,6 +210,32 @@ class Ledger:
     def close(self) -> None:
         with self.changed:
             self._database.close()
+
+
+def _record(row: sqlite3.Row) -> Record:
+    fields = dict(row)
+    return Record(**fields | {name: json.loads(fields.get(name) or "null") for name in _LISTS})
+
+
+class Marks(NamedTuple):
+    """How far each table has been read. A row that changes gets a higher number than any before."""
+
+    records: int = 0
+    episodes: int = 0
+
+
+def changes_on_disk(path: Path, since: Marks) -> tuple[bytes, Marks]:
+    """Return a small database with what has changed in a ledger, which may be in use."""
+    with writing(path), closing(sqlite3.connect(":memory:", isolation_level=None)) as part:
+        part.execute("ATTACH ? AS live", [str(path)])
+        part.execute("BEGIN")
+        marks = []
+        for table, mark in since._asdict().items():
+            newer = f"FROM live.{table} WHERE rowid > {mark}"
+            part.execute(f"CREATE TABLE {table} AS SELECT * {newer}")
+            marks.append(part.execute(f"SELECT max(rowid) {newer}").fetchone()[0] or mark)
+        part.execute("COMMIT")
+        return part.serialize(), Marks(*marks)
 
 
 def copy_from(copy: Record, original: Record) -> Record:

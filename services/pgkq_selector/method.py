@@ -18,6 +18,7 @@ class Trace:
     states: Array  # [T + 1, width]
     actions: Array  # [T, width]
     terminated: bool
+    features: Array = field(default_factory=lambda: np.zeros(0, np.float32))  # the user's own
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -66,6 +67,7 @@ class Weighing:
     undiscounted: bool = False
     confidence: float = 1.0
     notice: str = ""
+    totals: list[float] = field(default_factory=list)  # the model's, for each episode of the batch
 
 
 class Method(Protocol):
@@ -73,6 +75,9 @@ class Method(Protocol):
 
     def weigh(self, batch: Batch, due: list[Score], scores: list[Score]) -> Weighing:
         """Take the scores that fall due in this iteration, and all that may be used so far."""
+
+    def recall(self, traces: list[Trace], scores: list[Score]) -> list[Credit]:
+        """Return today's rewards for those of some older episodes that the method can value."""
 
     def state(self) -> State: ...
 

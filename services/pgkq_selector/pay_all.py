@@ -18,14 +18,17 @@ class PayAll:
         return draw_uniformly(batch, account.limit)
 
     def weigh(self, batch: Batch, due: list[Score], scores: list[Score]) -> Weighing:
-        credits = [self._credit(score, 1 / len(due)) for score in due]
-        is_whole = self._settings.credit == "last" and any(s.rewards is None for s in due)
+        credits = [self._credit(score, 1 / len(due), len(self._load(score.id))) for score in due]
+        is_whole = self._settings.credit == "last" and any(s.rewards is None for s in due or scores)
         return Weighing(credits, undiscounted=is_whole)
 
-    def _credit(self, score: Score, weight: float) -> Credit:
+    def recall(self, traces: list[Trace], scores: list[Score]) -> list[Credit]:
+        steps = {trace.id: len(trace) for trace in traces}
+        return [self._credit(score, 1, steps[score.id]) for score in scores if score.id in steps]
+
+    def _credit(self, score: Score, weight: float, steps: int) -> Credit:
         if score.rewards is not None:
             return Credit(score.id, weight, score.rewards)
-        steps = len(self._load(score.id))
         if self._settings.credit == "spread":
             return Credit(score.id, weight, np.full(steps, score.total / steps))
         return Credit(score.id, weight, np.zeros(steps), bonus=score.total)

@@ -15,6 +15,11 @@ from pgkq_selector.method import Purchase
 MAX_EVALUATION = 30
 
 
+def evaluation_share(budget: int, already: int = 0) -> int:
+    """Return the size of a final evaluation. All of a run's take a tenth of its budget at most."""
+    return min(budget // 10 - already, MAX_EVALUATION)
+
+
 class Purse:
     """Answers count earlier iterations only, so that a repeated iteration gets the same ones."""
 
@@ -26,12 +31,12 @@ class Purse:
         return sum(r.purpose != "evaluation" for r in self._bought_before(iteration))
 
     def reserve(self, iteration: int) -> int:
-        """Return the size of the final evaluation. All of a run's take a tenth at most."""
+        """Return what is held back for the final evaluation."""
         if self._settings.method != "bayes":
             return 0
         left = self._settings.max_paid - len(self._bought_before(iteration))
-        allowed = self._settings.max_paid // 10 - self._evaluated(iteration)
-        return max(0, min(allowed, left, MAX_EVALUATION))
+        allowed = evaluation_share(self._settings.max_paid, self._evaluated(iteration))
+        return max(0, min(allowed, left))
 
     def training_budget(self, iteration: int) -> int:
         return self._settings.max_paid - self._evaluated(iteration) - self.reserve(iteration)
@@ -82,7 +87,7 @@ class Purse:
                     purpose="evaluation" if evaluation else purpose,
                     key=candidate.key,
                     predicted=None if purchase.predicted is None else sign * purchase.predicted,
-                )
+                ).noting(candidate)
                 if record.key and originals.setdefault(record.key, record) is not record:
                     record = copy_from(record, originals[record.key])
                 entries.append((record, encode_episode(candidate.episode)))

@@ -20,6 +20,7 @@ from pgkq_protos.v1 import selector_pb2_grpc
 from pgkq_selector import wire
 from pgkq_selector.buyer import Buyer
 from pgkq_selector.ledger import Ledger
+from pgkq_selector.networks import device_context
 from pgkq_selector.purse import Purse
 from pgkq_selector.session import Session, Waiting
 
@@ -33,6 +34,7 @@ class OpenRun:
         endpoint = Endpoint.model_validate_json(run.reward_endpoint_json)
         self._mirror, self._mark, self._known = run.mirror, 0, set[str]()
         self._confirmed = 0
+        self.on_device = device_context(settings.device)
         self.busy, self.is_closed = threading.Lock(), False
         with ExitStack() as stack:
             self._ledger = stack.enter_context(closing(Ledger(path)))
@@ -101,16 +103,19 @@ class SelectorServicer(selector_pb2_grpc.SelectorServiceServicer):
             candidates = []
             for request in requests:
                 candidates.append(wire.decode_candidate(request.candidate))
-                if len(candidates) > MAX_EPISODES:
+                if len(candidates) > MAX_EPISODES + min(batch.replayed, 2 * MAX_EPISODES):
                     raise PgkqError(f"a batch takes at most {MAX_EPISODES} episodes")
             # A cut-off stream can look like one that ended, and half a batch must buy nothing.
-            if not candidates or len(candidates) != batch.size:
+            if len(candidates) != batch.size or batch.size <= batch.replayed:
                 raise PgkqError(f"expected {batch.size} episodes, got {len(candidates)}")
             run.confirm()
             if batch.evaluation:
                 waiting = run.session.evaluate(batch.iteration, candidates)
             else:
-                waiting = run.session.select(batch.iteration, candidates, batch.state)
+                fresh = batch.size - batch.replayed
+                waiting = run.session.select(
+                    batch.iteration, candidates[:fresh], batch.state, candidates[fresh:]
+                )
             yield from _replies(run, waiting)
 
     def Close(
@@ -131,7 +136,7 @@ def _replies(run: OpenRun, waiting: Waiting) -> Iterator[pb.SelectResponse]:
     """The lock is never held across a reply, which a frozen learner might not take."""
     selection, count = None, 0
     while selection is None:
-        with run.busy:
+        with run.busy, run.on_device():
             if run.is_closed:
                 raise PgkqError("the run was stopped, or opened by another learner")
             try:
@@ -140,8 +145,9 @@ def _replies(run: OpenRun, waiting: Waiting) -> Iterator[pb.SelectResponse]:
                 selection, count = done.value, 0
             news = list(run.news(count))
         yield from news
-    for credit in selection.credits:
-        yield pb.SelectResponse(credit=wire.encode_credit(credit))
+    for recalled, credits in (False, selection.credits), (True, selection.recalled):
+        for credit in credits:
+            yield pb.SelectResponse(credit=wire.encode_credit(credit, recalled))
     report = selection.report.model_dump_json()
     yield pb.SelectResponse(
         outcome=pb.SelectResponse.Outcome(report_json=report, state=selection.state)

@@ -6,28 +6,27 @@ from pgkq_protos.v1 import reward_pb2
 from pgkq_protos.v1 import selector_pb2 as pb
 from pgkq_selector.ledger import Record
 
+_ARRAYS = ("known", "features", "values", "score_sketch")
+
 
 def encode_candidate(candidate: Candidate) -> pb.SelectRequest.Candidate:
-    values, sketch = candidate.values, candidate.score_sketch
+    arrays = {name: getattr(candidate, name) for name in _ARRAYS}
     return pb.SelectRequest.Candidate(
         episode=encode_episode(candidate.episode),
         key=candidate.key,
-        values=None if values is None else encode_tensor(values),
-        score_sketch=None if sketch is None else encode_tensor(sketch),
+        **{name: encode_tensor(array) for name, array in arrays.items() if array is not None},
     )
 
 
 def decode_candidate(message: pb.SelectRequest.Candidate) -> Candidate:
-    return Candidate(
-        decode_episode(message.episode),
-        message.key,
-        decode_tensor(message.values) if message.HasField("values") else None,
-        decode_tensor(message.score_sketch) if message.HasField("score_sketch") else None,
-    )
+    given = [field for field in message.ListFields() if field[0].name in _ARRAYS]
+    arrays = {field.name: decode_tensor(tensor) for field, tensor in given}
+    return Candidate(decode_episode(message.episode), message.key, **arrays)
 
 
-def encode_credit(credit: Credit) -> pb.SelectResponse.Credit:
-    return pb.SelectResponse.Credit(**{**vars(credit), "rewards": encode_tensor(credit.rewards)})
+def encode_credit(credit: Credit, recalled: bool) -> pb.SelectResponse.Credit:
+    fields = vars(credit) | {"rewards": encode_tensor(credit.rewards), "recalled": recalled}
+    return pb.SelectResponse.Credit(**fields)
 
 
 def decode_credit(message: pb.SelectResponse.Credit) -> Credit:

@@ -90,3 +90,60 @@ class Huge(gym.Env):
     def step(self, action):
         self.time += 1
         return np.ones(2**20, np.uint8), 0.0, self.time == self.steps, False, {}
+
+
+class Lamp(gym.Env):
+    """One step: say which half of a picture has the bright square."""
+
+    def __init__(self, shape=(24, 32, 3), nested=False):
+        picture = spaces.Box(0, 255, tuple(shape), np.uint8)
+        self.observation_space = (
+            spaces.Dict(eye=picture, hint=spaces.Discrete(2)) if nested else picture
+        )
+        self.action_space, self.shape, self.nested = spaces.Discrete(2), shape, nested
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        picture = self.np_random.integers(40, size=self.shape, dtype=np.uint8)
+        view = np.moveaxis(picture, 0, -1) if self.shape[0] < 16 else picture
+        self.side, row = self.np_random.integers(2), self.np_random.integers(len(view) - 5)
+        column = self.side * view.shape[1] // 2 + self.np_random.integers(view.shape[1] // 2 - 5)
+        view[row : row + 5, column : column + 5] = 255
+        self.seen = {"eye": picture, "hint": 0} if self.nested else picture
+        return self.seen, {}
+
+    def step(self, action):
+        return self.seen, float(action == self.side), True, False, {}
+
+
+class Shop(gym.Env):
+    """Take three of five items, each once. Item k is worth k, and two are out of stock."""
+
+    def __init__(self, mask="info", stock=None):
+        self.action_space, self.mask, self.stock = spaces.Discrete(7), mask, stock
+        self.observation_space = spaces.MultiBinary(7)
+        if mask == "observation":
+            self.observation_space = spaces.Dict(action_mask=spaces.MultiBinary(7))
+        if mask == "method":
+            self.action_masks = lambda: self.left.astype(bool)
+
+    def reset(self, *, seed=None, options=None):
+        self.left, self.basket = np.int8(self.stock or [1, 1, 1, 1, 1, 0, 0]), []
+        return self._seen()
+
+    def step(self, action):
+        assert self.left[action], "that item is not there"
+        self.left[action] = 0
+        self.basket.append(str(action))
+        seen, info = self._seen()
+        return (
+            seen,
+            float(action),
+            len(self.basket) == 3,
+            False,
+            info | {"name": "=" + "+".join(self.basket)},
+        )
+
+    def _seen(self):
+        seen = {"action_mask": self.left} if self.mask == "observation" else self.left
+        return seen, {"action_mask": self.left} if self.mask == "info" else {}

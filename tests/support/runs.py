@@ -18,6 +18,7 @@ from pgkq_protos.codec import decode_episode
 from pgkq_protos.v1 import reward_pb2 as pb
 from pgkq_protos.v1 import reward_pb2_grpc
 from pgkq_selector.ledger import Ledger
+from tests.support.envs import Point
 from tests.support.rewards import distance
 
 ROOT = Path(__file__).parents[2]
@@ -29,6 +30,15 @@ QUICK = {"actors": 0, "quiet": True, "episodes": 16, "epochs": 4, "learning_rate
 
 def train(folder, reward="env", env=POINT, **settings):
     return pgkq.train(env, reward, out=folder, **(QUICK | settings))
+
+
+def true_return(folder, env=None):
+    env, act, total = env or Point(), pgkq.load_policy(folder), 0
+    observation, done = env.reset(seed=0)[0], False
+    while not done:
+        observation, reward, *endings, _ = env.step(act(observation))
+        total, done = total + reward, any(endings)
+    return total
 
 
 def records(folder):

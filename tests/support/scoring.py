@@ -3,9 +3,9 @@
 import time
 from contextlib import ExitStack, closing, contextmanager
 
-from pgkq.wiring import local_reward_server
+from pgkq.endpoints import local_reward_server
 from pgkq_actors.policy import weights_of
-from pgkq_actors.rollout import LocalSampler, Shard
+from pgkq_actors.rollout import Batch, LocalSampler
 from pgkq_evaluator.backends import make_backend
 from pgkq_protos.codec import encode_episode
 from pgkq_protos.settings import RewardSettings, RolloutSettings
@@ -16,7 +16,7 @@ from tests.support.runs import POINT
 
 def rolled_out(count=1, env=POINT, **settings):
     with closing(LocalSampler(RolloutSettings(env=env, **settings))) as sampler:
-        rollouts = sampler.sample(weights_of(sampler.policy), [Shard("test", 0, 1, 0, count)])
+        rollouts = sampler.sample(weights_of(sampler.policy), Batch("test", 0, 1, count))
     return [rollout.episode for rollout in rollouts]
 
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def scripted(answer, tls=None, port=0):
+def scripted(answer, tls=None, port=0, host="127.0.0.1"):
     """Yield a URL and the bodies sent to it. `answer` gives status, body and perhaps headers."""
     received = []
 
@@ -26,12 +26,12 @@ def scripted(answer, tls=None, port=0):
         def log_message(self, *args):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
+    with ThreadingHTTPServer((host, port), Handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
-            yield f"http{'s' * bool(tls)}://127.0.0.1:{server.server_port}/score", received
+            yield f"http{'s' * bool(tls)}://{host}:{server.server_port}/score", received
         finally:
             server.shutdown()
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from pgkq_protos.v1 import reward_pb2 as pgkq__protos_dot_v1_dot_reward__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dpgkq_protos/v1/selector.proto\x12\x07pgkq.v1\x1a\x1bpgkq_protos/v1/reward.proto\"E\n\x0bLedgerEntry\x12\x13\n\x0brecord_json\x18\x01 \x01(\t\x12!\n\x07\x65pisode\x18\x02 \x01(\x0b\x32\x10.pgkq.v1.Episode\"\xe4\x01\n\x0bOpenRequest\x12\'\n\x03run\x18\x01 \x01(\x0b\x32\x18.pgkq.v1.OpenRequest.RunH\x00\x12%\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x14.pgkq.v1.LedgerEntryH\x00\x1a}\n\x03Run\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x15\n\rsettings_json\x18\x02 \x01(\t\x12\x14\n\x0clayouts_json\x18\x03 \x01(\t\x12\x1c\n\x14reward_endpoint_json\x18\x04 \x01(\t\x12\x0e\n\x06mirror\x18\x05 \x01(\x08\x12\x0b\n\x03mix\x18\x06 \x01(\x08\x42\x06\n\x04part\"\x0e\n\x0cOpenResponse\"\xe0\x02\n\rSelectRequest\x12-\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x1c.pgkq.v1.SelectRequest.BatchH\x00\x12\x35\n\tcandidate\x18\x02 \x01(\x0b\x32 .pgkq.v1.SelectRequest.CandidateH\x00\x1a[\n\x05\x42\x61tch\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x11\n\titeration\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\x0c\x12\x12\n\nevaluation\x18\x04 \x01(\x08\x12\x0c\n\x04size\x18\x05 \x01(\r\x1a\x83\x01\n\tCandidate\x12!\n\x07\x65pisode\x18\x01 \x01(\x0b\x32\x10.pgkq.v1.Episode\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x1f\n\x06values\x18\x03 \x01(\x0b\x32\x0f.pgkq.v1.Tensor\x12%\n\x0cscore_sketch\x18\x04 \x01(\x0b\x32\x0f.pgkq.v1.TensorB\x06\n\x04part\"\x90\x03\n\x0eSelectResponse\x12\x30\n\x06update\x18\x01 \x01(\x0b\x32\x1e.pgkq.v1.SelectResponse.UpdateH\x00\x12\x30\n\x06\x63redit\x18\x02 \x01(\x0b\x32\x1e.pgkq.v1.SelectResponse.CreditH\x00\x12\x32\n\x07outcome\x18\x03 \x01(\x0b\x32\x1f.pgkq.v1.SelectResponse.OutcomeH\x00\x1a>\n\x06Update\x12\x0f\n\x07waiting\x18\x01 \x01(\r\x12#\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x14.pgkq.v1.LedgerEntry\x1ao\n\x06\x43redit\x12\x10\n\x08residual\x18\x01 \x01(\x08\x12\x12\n\nepisode_id\x18\x02 \x01(\t\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12 \n\x07rewards\x18\x04 \x01(\x0b\x32\x0f.pgkq.v1.Tensor\x12\r\n\x05\x62onus\x18\x05 \x01(\x01\x1a-\n\x07Outcome\x12\x13\n\x0breport_json\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\x0c\x42\x06\n\x04part\"\x1e\n\x0c\x43loseRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t2\xbf\x01\n\x0fSelectorService\x12\x35\n\x04Open\x12\x14.pgkq.v1.OpenRequest\x1a\x15.pgkq.v1.OpenResponse(\x01\x12=\n\x06Select\x12\x16.pgkq.v1.SelectRequest\x1a\x17.pgkq.v1.SelectResponse(\x01\x30\x01\x12\x36\n\x05\x43lose\x12\x15.pgkq.v1.CloseRequest\x1a\x14.pgkq.v1.LedgerEntry0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dpgkq_protos/v1/selector.proto\x12\x07pgkq.v1\x1a\x1bpgkq_protos/v1/reward.proto\"E\n\x0bLedgerEntry\x12\x13\n\x0brecord_json\x18\x01 \x01(\t\x12!\n\x07\x65pisode\x18\x02 \x01(\x0b\x32\x10.pgkq.v1.Episode\"\xe4\x01\n\x0bOpenRequest\x12\'\n\x03run\x18\x01 \x01(\x0b\x32\x18.pgkq.v1.OpenRequest.RunH\x00\x12%\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x14.pgkq.v1.LedgerEntryH\x00\x1a}\n\x03Run\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x15\n\rsettings_json\x18\x02 \x01(\t\x12\x14\n\x0clayouts_json\x18\x03 \x01(\t\x12\x1c\n\x14reward_endpoint_json\x18\x04 \x01(\t\x12\x0e\n\x06mirror\x18\x05 \x01(\x08\x12\x0b\n\x03mix\x18\x06 \x01(\x08\x42\x06\n\x04part\"\x0e\n\x0cOpenResponse\"\xb5\x03\n\rSelectRequest\x12-\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x1c.pgkq.v1.SelectRequest.BatchH\x00\x12\x35\n\tcandidate\x18\x02 \x01(\x0b\x32 .pgkq.v1.SelectRequest.CandidateH\x00\x1am\n\x05\x42\x61tch\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x11\n\titeration\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\x0c\x12\x12\n\nevaluation\x18\x04 \x01(\x08\x12\x0c\n\x04size\x18\x05 \x01(\r\x12\x10\n\x08replayed\x18\x06 \x01(\r\x1a\xc6\x01\n\tCandidate\x12!\n\x07\x65pisode\x18\x01 \x01(\x0b\x32\x10.pgkq.v1.Episode\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x1f\n\x06values\x18\x03 \x01(\x0b\x32\x0f.pgkq.v1.Tensor\x12%\n\x0cscore_sketch\x18\x04 \x01(\x0b\x32\x0f.pgkq.v1.Tensor\x12\x1e\n\x05known\x18\x05 \x01(\x0b\x32\x0f.pgkq.v1.Tensor\x12!\n\x08\x66\x65\x61tures\x18\x06 \x01(\x0b\x32\x0f.pgkq.v1.TensorB\x06\n\x04part\"\xa3\x03\n\x0eSelectResponse\x12\x30\n\x06update\x18\x01 \x01(\x0b\x32\x1e.pgkq.v1.SelectResponse.UpdateH\x00\x12\x30\n\x06\x63redit\x18\x02 \x01(\x0b\x32\x1e.pgkq.v1.SelectResponse.CreditH\x00\x12\x32\n\x07outcome\x18\x03 \x01(\x0b\x32\x1f.pgkq.v1.SelectResponse.OutcomeH\x00\x1a>\n\x06Update\x12\x0f\n\x07waiting\x18\x01 \x01(\r\x12#\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x14.pgkq.v1.LedgerEntry\x1a\x81\x01\n\x06\x43redit\x12\x10\n\x08residual\x18\x01 \x01(\x08\x12\x12\n\nepisode_id\x18\x02 \x01(\t\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12 \n\x07rewards\x18\x04 \x01(\x0b\x32\x0f.pgkq.v1.Tensor\x12\r\n\x05\x62onus\x18\x05 \x01(\x01\x12\x10\n\x08recalled\x18\x06 \x01(\x08\x1a-\n\x07Outcome\x12\x13\n\x0breport_json\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\x0c\x42\x06\n\x04part\"\x1e\n\x0c\x43loseRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t2\xbf\x01\n\x0fSelectorService\x12\x35\n\x04Open\x12\x14.pgkq.v1.OpenRequest\x1a\x15.pgkq.v1.OpenResponse(\x01\x12=\n\x06Select\x12\x16.pgkq.v1.SelectRequest\x1a\x17.pgkq.v1.SelectResponse(\x01\x30\x01\x12\x36\n\x05\x43lose\x12\x15.pgkq.v1.CloseRequest\x1a\x14.pgkq.v1.LedgerEntry0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,21 +41,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPENRESPONSE']._serialized_start=373
   _globals['_OPENRESPONSE']._serialized_end=387
   _globals['_SELECTREQUEST']._serialized_start=390
-  _globals['_SELECTREQUEST']._serialized_end=742
+  _globals['_SELECTREQUEST']._serialized_end=827
   _globals['_SELECTREQUEST_BATCH']._serialized_start=509
-  _globals['_SELECTREQUEST_BATCH']._serialized_end=600
-  _globals['_SELECTREQUEST_CANDIDATE']._serialized_start=603
-  _globals['_SELECTREQUEST_CANDIDATE']._serialized_end=734
-  _globals['_SELECTRESPONSE']._serialized_start=745
-  _globals['_SELECTRESPONSE']._serialized_end=1145
-  _globals['_SELECTRESPONSE_UPDATE']._serialized_start=915
-  _globals['_SELECTRESPONSE_UPDATE']._serialized_end=977
-  _globals['_SELECTRESPONSE_CREDIT']._serialized_start=979
-  _globals['_SELECTRESPONSE_CREDIT']._serialized_end=1090
-  _globals['_SELECTRESPONSE_OUTCOME']._serialized_start=1092
-  _globals['_SELECTRESPONSE_OUTCOME']._serialized_end=1137
-  _globals['_CLOSEREQUEST']._serialized_start=1147
-  _globals['_CLOSEREQUEST']._serialized_end=1177
-  _globals['_SELECTORSERVICE']._serialized_start=1180
-  _globals['_SELECTORSERVICE']._serialized_end=1371
+  _globals['_SELECTREQUEST_BATCH']._serialized_end=618
+  _globals['_SELECTREQUEST_CANDIDATE']._serialized_start=621
+  _globals['_SELECTREQUEST_CANDIDATE']._serialized_end=819
+  _globals['_SELECTRESPONSE']._serialized_start=830
+  _globals['_SELECTRESPONSE']._serialized_end=1249
+  _globals['_SELECTRESPONSE_UPDATE']._serialized_start=1000
+  _globals['_SELECTRESPONSE_UPDATE']._serialized_end=1062
+  _globals['_SELECTRESPONSE_CREDIT']._serialized_start=1065
+  _globals['_SELECTRESPONSE_CREDIT']._serialized_end=1194
+  _globals['_SELECTRESPONSE_OUTCOME']._serialized_start=1196
+  _globals['_SELECTRESPONSE_OUTCOME']._serialized_end=1241
+  _globals['_CLOSEREQUEST']._serialized_start=1251
+  _globals['_CLOSEREQUEST']._serialized_end=1281
+  _globals['_SELECTORSERVICE']._serialized_start=1284
+  _globals['_SELECTORSERVICE']._serialized_end=1475
 # @@protoc_insertion_point(module_scope)

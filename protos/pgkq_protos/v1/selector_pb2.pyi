@@ -132,6 +132,7 @@ class SelectRequest(_message.Message):
         STATE_FIELD_NUMBER: _builtins.int
         EVALUATION_FIELD_NUMBER: _builtins.int
         SIZE_FIELD_NUMBER: _builtins.int
+        REPLAYED_FIELD_NUMBER: _builtins.int
         run_id: _builtins.str
         iteration: _builtins.int
         state: _builtins.bytes
@@ -140,6 +141,8 @@ class SelectRequest(_message.Message):
         """pay for every candidate, and learn from none"""
         size: _builtins.int
         """the number of candidates that follow"""
+        replayed: _builtins.int
+        """how many of them, at the end, are older episodes and not for sale"""
         def __init__(
             self,
             *,
@@ -148,10 +151,11 @@ class SelectRequest(_message.Message):
             state: _builtins.bytes = ...,
             evaluation: _builtins.bool = ...,
             size: _builtins.int = ...,
+            replayed: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["evaluation", b"evaluation", "iteration", b"iteration", "run_id", b"run_id", "size", b"size", "state", b"state"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["evaluation", b"evaluation", "iteration", b"iteration", "replayed", b"replayed", "run_id", b"run_id", "size", b"size", "state", b"state"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -163,6 +167,8 @@ class SelectRequest(_message.Message):
         KEY_FIELD_NUMBER: _builtins.int
         VALUES_FIELD_NUMBER: _builtins.int
         SCORE_SKETCH_FIELD_NUMBER: _builtins.int
+        KNOWN_FIELD_NUMBER: _builtins.int
+        FEATURES_FIELD_NUMBER: _builtins.int
         key: _builtins.str
         """equal keys have equal rewards; empty unless declared so"""
         @_builtins.property
@@ -175,6 +181,14 @@ class SelectRequest(_message.Message):
         def score_sketch(self) -> _reward_pb2.Tensor:
             """[T, width], of the policy's score function; bayes only"""
 
+        @_builtins.property
+        def known(self) -> _reward_pb2.Tensor:
+            """[T] or [1], the part of the reward that is free"""
+
+        @_builtins.property
+        def features(self) -> _reward_pb2.Tensor:
+            """[width], the user's own"""
+
         def __init__(
             self,
             *,
@@ -182,10 +196,12 @@ class SelectRequest(_message.Message):
             key: _builtins.str = ...,
             values: _reward_pb2.Tensor | None = ...,
             score_sketch: _reward_pb2.Tensor | None = ...,
+            known: _reward_pb2.Tensor | None = ...,
+            features: _reward_pb2.Tensor | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["episode", b"episode", "score_sketch", b"score_sketch", "values", b"values"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["episode", b"episode", "features", b"features", "known", b"known", "score_sketch", b"score_sketch", "values", b"values"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["episode", b"episode", "key", b"key", "score_sketch", b"score_sketch", "values", b"values"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["episode", b"episode", "features", b"features", "key", b"key", "known", b"known", "score_sketch", b"score_sketch", "values", b"values"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -250,10 +266,13 @@ class SelectResponse(_message.Message):
         WEIGHT_FIELD_NUMBER: _builtins.int
         REWARDS_FIELD_NUMBER: _builtins.int
         BONUS_FIELD_NUMBER: _builtins.int
+        RECALLED_FIELD_NUMBER: _builtins.int
         residual: _builtins.bool
         episode_id: _builtins.str
         weight: _builtins.float
         bonus: _builtins.float
+        recalled: _builtins.bool
+        """today's rewards for a replayed episode, and no part of this loss"""
         @_builtins.property
         def rewards(self) -> _reward_pb2.Tensor:
             """[T]"""
@@ -266,10 +285,11 @@ class SelectResponse(_message.Message):
             weight: _builtins.float = ...,
             rewards: _reward_pb2.Tensor | None = ...,
             bonus: _builtins.float = ...,
+            recalled: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["rewards", b"rewards"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["bonus", b"bonus", "episode_id", b"episode_id", "residual", b"residual", "rewards", b"rewards", "weight", b"weight"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["bonus", b"bonus", "episode_id", b"episode_id", "recalled", b"recalled", "residual", b"residual", "rewards", b"rewards", "weight", b"weight"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -129,10 +129,7 @@ class RatingPage:
         first = jobs and {
             "id": jobs[0].episode.id,
             "steps": len(jobs[0].episode),
-            "info": {
-                key: next((value for value in reversed(values) if value is not None), None)
-                for key, values in jobs[0].episode.info.items()
-            },
+            "info": jobs[0].episode.last_info,
         }
         view = {"episode": first or None, "waiting": len(jobs), "rubric": self._rubric}
         body = to_json({**view, **self._counts, "scale": self._settings.scale})

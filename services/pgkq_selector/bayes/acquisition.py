@@ -36,9 +36,9 @@ def gradient_map(
     for group in in_groups(traces):
         steps = model.fit.features.steps(traces[group])
         so_far = np.concatenate([summed_to_end(rows[::-1], DECAY)[::-1] for rows in scores[group]])
-        of_steps = of_steps + torch.from_numpy(so_far).float().T @ steps
+        of_steps = of_steps + torch.as_tensor(so_far).float().T @ steps
         probes.append(model.probes(traces[group], steps))
-    totals = torch.from_numpy(np.array([rows.sum(axis=0) for rows in scores], np.float64))
+    totals = torch.as_tensor(np.array([rows.sum(axis=0) for rows in scores], np.float64))
     return torch.cat(
         [of_steps, totals.T @ model.fit.episode_rows(summaries(traces))], 1
     ), torch.cat(probes)
@@ -58,11 +58,15 @@ class GradientError:
     def remaining(self) -> float:
         return float(self._gradient.square().sum())
 
+    def doubts(self) -> Array:
+        """Return the variance of each episode's first probe, in units of its noise."""
+        return self._probes[:, 0].square().sum(1).numpy(force=True)
+
     def gains(self) -> Array:
         """Return how much buying each episode would take off the error."""
         spread = self._probes @ self._probes.mT + torch.eye(self._probes.shape[1])
         shared = self._probes @ self._gradient.T
-        return np.asarray((shared * torch.linalg.solve(spread, shared)).sum((1, 2)))
+        return (shared * torch.linalg.solve(spread, shared)).sum((1, 2)).numpy(force=True)
 
     def observe(self, probes: Tensor | int) -> None:
         """Shrink Sigma as these whitened probes, or those of this episode, would."""

@@ -39,7 +39,7 @@ class Basis:
         waves = WAVES if len(curved) <= MAX_WAVY_INPUTS else 0
         radius = np.where(varies, (high - low) / 2, np.maximum(np.abs(high), 1))
         raw = cls((low + high) / 2, radius, curved, waves, np.zeros(1, "f4"), np.ones(1, "f4"))
-        values = raw(torch.from_numpy(sample)).numpy()
+        values = raw(torch.as_tensor(sample)).numpy(force=True)
         gain = 1 / np.maximum(values.std(axis=0), 0.15)
         falloff = np.arange(1, waves + 1) ** -1.0
         amplitudes = np.repeat(falloff / np.sqrt(np.sum(falloff**2) / 2), len(curved))
@@ -48,7 +48,7 @@ class Basis:
 
     def scaled(self, rows: Tensor) -> Tensor:
         """Return the inputs with the sample's range as [-1, 1]."""
-        return ((rows - torch.from_numpy(self.centre)) / torch.from_numpy(self.radius)).clamp_(
+        return ((rows - torch.as_tensor(self.centre)) / torch.as_tensor(self.radius)).clamp_(
             -FAR, FAR
         )
 
@@ -56,12 +56,12 @@ class Basis:
         scaled = self.scaled(rows)
         bent = scaled[:, self.curved]
         # Penalties are mostly on an input's distance from zero, so these two keep its origin.
-        origin = torch.from_numpy(self.centre / self.radius)[self.curved]
+        origin = torch.as_tensor(self.centre / self.radius)[self.curved]
         size = (bent + origin).abs_() / (origin.abs() + 1)
         phase = (bent.clamp(-MARGIN, MARGIN) + MARGIN) * (torch.pi / (2 * MARGIN))
         waves = (phase[:, None] * torch.arange(2, self.waves + 2)[:, None]).cos_().flatten(1)
         values = torch.cat([scaled, size.square(), size, waves], 1)
-        return values.sub_(torch.from_numpy(self.shift)).mul_(torch.from_numpy(self.gain))
+        return values.sub_(torch.as_tensor(self.shift)).mul_(torch.as_tensor(self.gain))
 
     def columns(self) -> tuple[Array, Array]:
         """Return each column's input and shape."""

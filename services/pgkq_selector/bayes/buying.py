@@ -96,7 +96,10 @@ class Bayes:
                 picks[index] = index == uniform[sum(picks.values())]
                 self._since_audit = 0
             else:
-                gains = error.gains() * account.success
+                # An episode of one step is a design, and the best one scored is a result in itself.
+                is_hopeful = self._since_audit % 2 == 0 and max(map(len, batch.traces)) == 1
+                worth = model.hopes(batch.traces, error.doubts()) if is_hopeful else error.gains()
+                gains = (worth - worth.min()) * account.success
                 gains[list(picks)] = -np.inf
                 picks[index := int(gains.argmax())] = False
             error.observe(index)
@@ -136,7 +139,14 @@ class Bayes:
             undiscounted=one_score,
             confidence=max(self._confidence, self._record.drift * bool(due)),
             notice=NO_SIGNAL if self._is_advanced and len(scores) > 1 and not has_skill else "",
+            totals=[prediction.total for prediction in predictions],
         )
+
+    def recall(self, traces: list[Trace], scores: list[Score]) -> list[Credit]:
+        predictions = self._model.credit(traces) if scores and _vary(scores) else []
+        return [
+            Credit(t.id, 1, p.rewards, p.bonus) for t, p in zip(traces, predictions, strict=False)
+        ]
 
     def _residuals(self, due: list[Score], observed: Observed, size: int) -> list[Credit]:
         """Add what the model misses of the paid episodes, the more the worse it has predicted."""

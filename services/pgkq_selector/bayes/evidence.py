@@ -14,7 +14,7 @@ from pgkq_protos.episode import Array
 from pgkq_selector.bayes import features as roles
 from pgkq_selector.bayes.basis import LINEAR
 from pgkq_selector.bayes.features import Columns
-from pgkq_selector.networks import generator_from
+from pgkq_selector.networks import normals
 
 ROLES, SHAPES = roles.OFFSET + 1, 4
 NOISE_FLOOR = 1e-4  # of the scores' variance
@@ -64,12 +64,12 @@ class Prior:
             (ROLES * SHAPES * inputs, kind * inputs + columns.input, 2.2),
         ]
         starts = np.cumsum([0, *(count for count, _, _ in effects)])
-        self._places = torch.from_numpy(np.stack([e[1] for e in effects]) + starts[:-1, None])
+        self._places = torch.as_tensor(np.stack([e[1] for e in effects]) + starts[:-1, None])
         self._rates = slice(starts[-1], starts[-1] + summary_width)
         spreads = [np.full(count, spread) for count, _, spread in effects]
         # Then each of the RBF's rates, and the four effects that `__call__` names.
-        spreads += [np.full(summary_width, 2.0), np.array([3.0, 2.5, 1.0, 2.5])]
-        self._spreads = torch.from_numpy(np.concatenate(spreads))
+        spreads += [np.full(summary_width, 1.0), np.array([3.0, 2.5, 1.0, 2.5])]
+        self._spreads = torch.as_tensor(np.concatenate(spreads))
         self.size = len(self._spreads)
 
         is_whole = (role >= roles.LAST) & (role != roles.OFFSET)
@@ -79,8 +79,11 @@ class Prior:
         means[np.isin(role, [roles.EFFORT, roles.ALIVE])] += 2.5  # each stands for many inputs
         means[role == roles.DEEP] += 1.5
         means[role == roles.OFFSET] = 0
-        self._means, self._is_whole = torch.from_numpy(means), torch.from_numpy(is_whole)
-        self._rate_mean = -np.log(summary_width) - 1
+        means[columns.input >= inputs - columns.own] += 3.5  # the user chose these for a reason
+        self._means, self._is_whole = torch.as_tensor(means), torch.as_tensor(is_whole)
+        rate_means = np.full(summary_width, -np.log(summary_width) - 1)
+        rate_means[summary_width - columns.own :] = -np.log(columns.own or 1) - 1
+        self._rate_mean = torch.as_tensor(rate_means)
 
     def __call__(self, normal: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the variances, the RBF's variance and rates, and the noise."""
@@ -88,7 +91,7 @@ class Prior:
         of_whole_episodes, of_rbf, of_rates, of_noise = effects[-4:]
         logs = self._means + effects[self._places].sum(0) + self._is_whole * of_whole_episodes
         rates = ((self._rate_mean + of_rates + effects[self._rates]) / 2).exp()
-        rbf_variance = (of_whole_episodes + of_rbf - 4).exp()
+        rbf_variance = (of_whole_episodes + of_rbf - 1).exp()
         return logs.exp(), rbf_variance, rates, NOISE_FLOOR + (of_noise - 3).exp()
 
 
@@ -119,15 +122,17 @@ def fit_kernel(
     if belief is None:
         belief = np.stack([np.zeros(prior.size), np.full(prior.size, -0.3)])
     parameters = torch.tensor(belief, requires_grad=True)
-    optimiser, generator = torch.optim.Adam([parameters], betas=(0.8, 0.95)), generator_from(rng)
+    optimiser = torch.optim.Adam([parameters], betas=(0.8, 0.95), fused=True)
     for step in range(steps):
         optimiser.param_groups[0]["lr"] = 0.2 * (1 - step / steps)
         mean, log_spread = parameters
-        draw = mean + TEMPERING * log_spread.exp() * torch.randn(prior.size, generator=generator)
+        draw = mean + TEMPERING * log_spread.exp() * normals(rng, prior.size)
         divergence = (mean.square() + (2 * log_spread).exp()).sum() / 2 - log_spread.sum()
         optimiser.zero_grad()
         (divergence - log_evidence(sample, *prior(draw))).backward()
         optimiser.step()
     variances, scale, rates, noise = prior(parameters.detach()[0])
-    kernel = Kernel(variances.numpy(), float(scale), rates.numpy(), float(noise))
-    return kernel, parameters.detach().numpy()
+    kernel = Kernel(
+        variances.numpy(force=True), float(scale), rates.numpy(force=True), float(noise)
+    )
+    return kernel, parameters.numpy(force=True)

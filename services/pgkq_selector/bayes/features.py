@@ -28,17 +28,29 @@ class Columns:
     shape: Array
     input: Array  # states, then actions, then one number for all else
     inputs: int
+    own: int = 0  # the last inputs, and the last of a summary, are the user's features
 
 
 def summaries(traces: list[Trace]) -> Array:
-    """Return each episode's last state, average state and action, length, and ending."""
+    """Return each episode's last state, average state and action, ending, and own features."""
     rows = [
         np.concatenate(
-            [t.states[-1], t.states[1:].mean(0), t.actions.mean(0), [len(t), t.terminated]]
+            [
+                t.states[-1],
+                t.states[1:].mean(0),
+                t.actions.mean(0),
+                [len(t), t.terminated],
+                t.features,
+            ]
         )
         for t in traces
     ]
     return np.array(rows, np.float32)
+
+
+def summary_parts(states: int, actions: int) -> list[int]:
+    """Return where the averages, the ending and the user's features begin in a summary."""
+    return [states, 2 * states + actions, 2 * states + actions + 2]
 
 
 def in_groups(traces: list[Trace]) -> Iterator[slice]:
@@ -51,9 +63,8 @@ def in_groups(traces: list[Trace]) -> Iterator[slice]:
 
 
 class Features:
-    def __init__(self, state: Basis, action: Basis, last: Basis, average: Basis, ending: Basis):
-        self._state, self._action = state, action
-        self._summary = last, average, ending
+    def __init__(self, state: Basis, action: Basis, *summary: Basis) -> None:
+        self._state, self._action, self._summary = state, action, summary
         self._inputs = 2 * len(state.centre) + len(action.centre)
         sizes = [self._inputs, DEEP_WIDTH, DEEP_WIDTH, 1]
         self.network = perceptron(sizes, np.random.default_rng(0)).requires_grad_(False)
@@ -68,11 +79,11 @@ class Features:
             extremes = np.concatenate([rows.argmin(axis=0), rows.argmax(axis=0)])
             return np.asarray(rows[np.append(rng.integers(len(rows), size=SAMPLE_STEPS), extremes)])
 
-        width = traces[0].states.shape[1]
+        starts = summary_parts(traces[0].states.shape[1], traces[0].actions.shape[1])
         return cls(
             Basis.fit(sample([trace.states for trace in traces])),
             Basis.fit(sample([trace.actions for trace in traces])),
-            *map(Basis.fit, np.split(summaries(traces), [width, -2], axis=1)),
+            *(Basis.fit(part) for part in np.split(summaries(traces), starts, 1) if part.size),
         )
 
     def steps(self, traces: list[Trace]) -> Tensor:
@@ -96,8 +107,7 @@ class Features:
 
     def episodes(self, summary: Array) -> tuple[Tensor, Tensor]:
         """Return the additive features of whole episodes, and their scaled summaries."""
-        width = len(self._state.centre)
-        parts = torch.from_numpy(summary).tensor_split([width, -2], 1)
+        parts = torch.as_tensor(summary).split([len(basis.centre) for basis in self._summary], 1)
         pairs = list(zip(self._summary, parts, strict=True))
         additive = torch.cat(
             [*(basis(part) for basis, part in pairs), torch.ones(len(summary), 1)], 1
@@ -108,7 +118,8 @@ class Features:
         """Describe the columns of `steps`, and then those of `episodes`."""
         states = len(self._state.centre)
         other = states + len(self._action.centre)
-        last, average, ending = self._summary
+        last, average, ending, *own = self._summary
+        count = sum(len(basis.centre) for basis in own)
         blocks = [
             _block(STATE, *self._state.columns()),
             _block(NEXT_STATE, *self._state.columns()),
@@ -119,10 +130,11 @@ class Features:
             _block(LAST, *last.columns()),
             _block(AVERAGE, *average.columns()),
             _block(LENGTH, other, ending.columns()[1]),
+            *(_block(LAST, basis.columns()[0] + other + 1, basis.columns()[1]) for basis in own),
             _block(OFFSET, other, [LINEAR]),
         ]
         role, shape, inputs = np.concatenate(blocks, axis=1)
-        return Columns(role, shape, inputs, other + 1)
+        return Columns(role, shape, inputs, other + 1 + count, count)
 
     def state(self) -> State:
         return {
@@ -145,7 +157,7 @@ def _block(role: int, inputs: Array | int, shapes: Array | list[int]) -> Array:
 
 def _joined(traces: list[Trace]) -> tuple[Tensor, Tensor, Tensor]:
     """Return all states, all actions, and for each action the row of the state before it."""
-    states = torch.from_numpy(np.concatenate([trace.states for trace in traces]))
-    actions = torch.from_numpy(np.concatenate([trace.actions for trace in traces]))
+    states = torch.as_tensor(np.concatenate([trace.states for trace in traces]))
+    actions = torch.as_tensor(np.concatenate([trace.actions for trace in traces]))
     episode = np.repeat(np.arange(len(traces)), list(map(len, traces)))
-    return states, actions, torch.from_numpy(np.arange(len(actions)) + episode)
+    return states, actions, torch.as_tensor(np.arange(len(actions)) + episode)

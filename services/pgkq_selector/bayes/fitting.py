@@ -17,6 +17,7 @@ from pgkq_selector.method import Trace
 KERNEL_ROWS = 192  # observations that weigh the kernel's parts
 NETWORK_ROWS = 64  # the fewest others that are worth training the deep part on
 NETWORK_STEPS, NETWORK_BATCH = 300, 256
+PAID_CENTRES, UNPAID_CENTRES = 256, 64
 SAMPLE_EPISODES, SAMPLE_STEPS = 1024, 200_000
 
 # What was paid for an episode: [T] rewards, or [1] score.
@@ -36,7 +37,7 @@ class Fit:
 
     @cached_property
     def _nystrom(self) -> tuple[Tensor, Tensor]:
-        centres = torch.from_numpy(self.centres * self.kernel.rbf_rates)
+        centres = torch.as_tensor(self.centres * self.kernel.rbf_rates)
         factor = torch.linalg.cholesky(rbf(centres, centres) + 1e-6 * torch.eye(len(centres)))
         return centres, factor
 
@@ -44,13 +45,21 @@ class Fit:
         """Return the whole-episode features, with Nystrom's for the RBF last."""
         additive, scaled = self.features.episodes(summary)
         centres, factor = self._nystrom
-        near = rbf(centres, scaled * torch.from_numpy(self.kernel.rbf_rates))
+        near = rbf(centres, scaled * torch.as_tensor(self.kernel.rbf_rates))
         return torch.cat([additive, torch.linalg.solve_triangular(factor, near, upper=False).T], 1)
+
+    def precisions(self, episode_rows: Tensor) -> Tensor:
+        """Return the noise's share of what the features miss of each episode's last observation.
+
+        Away from its centres, Nystrom's features leave out some of the RBF. That acts as noise.
+        """
+        missed = 1 - episode_rows[:, -len(self.centres) :].square().sum(1)
+        return 1 / (1 + missed.clamp(min=0) * self.kernel.rbf_variance / self.kernel.noise)
 
     @property
     def prior_std(self) -> Tensor:
         of_rbf = np.full(len(self.centres), self.kernel.rbf_variance)
-        return torch.from_numpy(np.append(self.kernel.variances, of_rbf)).sqrt()
+        return torch.as_tensor(np.append(self.kernel.variances, of_rbf)).sqrt()
 
     def state(self) -> State:
         plain = {name: getattr(self, name) for name in ("belief", "centres", "offset", "scale")}
@@ -64,7 +73,7 @@ class Fit:
 
 def pooled(rows: Tensor, counts: list[int]) -> Tensor:
     """Sum consecutive rows, `counts` at a time."""
-    owners = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
+    owners = torch.as_tensor(np.repeat(np.arange(len(counts)), counts))
     return rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, owners, rows)
 
 
@@ -85,7 +94,7 @@ def fit(
     values = np.concatenate([observed[trace.id] for trace in traces])
     offset, scale = float(values.mean()), float(values.std())
     scale = scale if scale > 1e-9 * abs(offset) else abs(offset) or 1.0
-    targets = torch.from_numpy((values - offset) / scale)
+    targets = torch.as_tensor((values - offset) / scale)
     counts = [count for trace in traces for count in spans(trace, observed[trace.id])]
     owners = np.repeat(np.arange(len(traces)), [len(observed[trace.id]) for trace in traces])
     is_last = np.append(np.diff(owners) > 0, True)
@@ -102,14 +111,18 @@ def fit(
     if len(training) >= NETWORK_ROWS:
         _train_network(features, traces, np.array(counts), targets, training, rng)
     additive, scaled = features.episodes(summaries(traces))
-    last = torch.from_numpy(is_last[judging]).double()
+    last = torch.as_tensor(is_last[judging]).double()
     steps = _pooled_steps(features, traces, observed, owners, judging)
     rows = torch.cat([steps, additive[owners[judging]] * last[:, None]], 1)
     sample = Sample(rows, scaled[owners[judging]].double(), last, targets[judging])
     kernel, belief = fit_kernel(
         sample, features.columns(), previous.belief if previous else None, rng
     )
-    return Fit(features, kernel, belief, scaled[:256].double().numpy(), offset, scale)
+    # With centres at paid episodes alone, the posterior would be sure of all other episodes too.
+    centres = torch.cat(
+        [scaled[:PAID_CENTRES], features.episodes(summaries(batch[:UNPAID_CENTRES]))[1]]
+    )
+    return Fit(features, kernel, belief, centres.double().numpy(force=True), offset, scale)
 
 
 def _sample_episodes(

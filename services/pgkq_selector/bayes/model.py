@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pgkq_protos.episode import Array
 from pgkq_protos.snapshot import State
-from pgkq_selector.bayes.features import in_groups, summaries
+from pgkq_selector.bayes.features import in_groups, summaries, summary_parts
 from pgkq_selector.bayes.fitting import Fit, Observed, fit, pooled
 from pgkq_selector.method import Trace
 
@@ -87,15 +87,16 @@ class RewardModel:
         # One episode at a time, so that a resumed run adds the same numbers in the same order.
         for name in ids:
             trace = self._load(name)
-            targets = torch.from_numpy((observed[name] - self.fit.offset) / self.fit.scale)
+            targets = torch.as_tensor((observed[name] - self.fit.offset) / self.fit.scale)
             steps = self.fit.features.steps([trace]).double()
             steps = steps.sum(0, keepdim=True) if self.one_score else steps
-            last = torch.cat([steps[-1], self.fit.episode_rows(summaries([trace]))[0]])
+            whole = self.fit.episode_rows(summaries([trace]))
+            last, precision = torch.cat([steps[-1], whole[0]]), float(self.fit.precisions(whole))
             width = steps.shape[1]
             self._gram[:width, :width].addmm_(steps[:-1].T, steps[:-1])
-            self._gram.addr_(last, last)
+            self._gram.addr_(last, last, alpha=precision)
             self._moment[:width] += targets[:-1] @ steps[:-1]
-            self._moment += targets[-1] * last
+            self._moment += precision * targets[-1] * last
         self.known += ids
         self._std = self.fit.prior_std / math.sqrt(self.fit.kernel.noise)
         precision = self._gram * self._std * self._std[:, None]
@@ -113,13 +114,15 @@ class RewardModel:
     def predict(self, traces: list[Trace]) -> list[Prediction]:
         groups = (self.fit.features.steps(traces[group]) for group in in_groups(traces))
         steps = torch.cat([rows @ self.mean[: rows.shape[1]].float() for rows in groups])
-        rewards = steps.double().numpy() * self.fit.scale + self.fit.offset * (not self.one_score)
+        rewards = steps.double().numpy(force=True) * self.fit.scale + self.fit.offset * (
+            not self.one_score
+        )
         parts = np.split(rewards, np.cumsum(list(map(len, traces)))[:-1])
         return list(map(Prediction, parts, self._bonuses(summaries(traces)).tolist()))
 
     def _bonuses(self, summary: Array) -> Array:
         rows = self.fit.episode_rows(summary)
-        bonuses = (rows @ self.mean[-rows.shape[1] :]).numpy()
+        bonuses = (rows @ self.mean[-rows.shape[1] :]).numpy(force=True)
         return bonuses * self.fit.scale + self.fit.offset * self.one_score
 
     def credit(self, traces: list[Trace]) -> list[Prediction]:
@@ -128,8 +131,9 @@ class RewardModel:
         Around this batch, the bonus has a slope in an episode's averages and length, and these
         are sums over steps. Each total stays the same, and its gradient has far less variance.
         """
-        summary, width = summaries(traces), traces[0].states.shape[1]
-        columns = np.arange(width, summary.shape[1] - 1)
+        summary = summaries(traces)
+        averages, ending, _ = summary_parts(traces[0].states.shape[1], traces[0].actions.shape[1])
+        columns = np.arange(averages, ending + 1)
         spread = summary[:, columns].std(axis=0)
         nudges = np.zeros((len(columns), summary.shape[1]), np.float32)
         nudges[np.arange(len(columns)), columns] = spread
@@ -156,22 +160,34 @@ class RewardModel:
             rows = pooled(steps, lengths.tolist())[:, None]
         else:
             stride = np.maximum(lengths // PROBES, 1)[:, None]
-            back = torch.from_numpy(
+            back = torch.as_tensor(
                 lengths[:, None] - 1 - stride * np.arange(min(PROBES, lengths.max()))
             )
-            starts = torch.from_numpy(np.cumsum(lengths) - lengths)[:, None]
+            starts = torch.as_tensor(np.cumsum(lengths) - lengths)[:, None]
             rows = steps[starts + back.clamp(min=0)] * (back >= 0)[..., None]
             rows = torch.nn.functional.pad(rows, (0, 0, 0, PROBES - rows.shape[1]))
         whole = self.fit.episode_rows(summaries(traces))
         ends = whole.new_zeros(len(traces), rows.shape[1], whole.shape[1])
         ends[:, 0] = whole
-        return torch.cat([rows, ends], 2)
+        probes = torch.cat([rows, ends], 2)
+        probes[:, 0] *= self.fit.precisions(whole).sqrt()[:, None]
+        return probes
+
+    def hopes(self, traces: list[Trace], doubts: Array) -> Array:
+        """Return the best that each episode's score may well be, given its probe's variance."""
+        precisions = self.fit.precisions(self.fit.episode_rows(summaries(traces))).numpy(force=True)
+        spreads = self.fit.scale * np.sqrt(
+            self.fit.kernel.noise * ((1 + doubts) / precisions - 1).clip(0)
+        )
+        return np.array([prediction.total for prediction in self.predict(traces)]) + spreads
 
     def surprise(self, trace: Trace, observed: Array) -> tuple[Array, float]:
         """Return what was expected, and the squared error over its expected size."""
         expected = self.predict([trace])[0].of(observed)
         probes = self.whiten(self.probes([trace], self.fit.features.steps([trace]))[0])
-        spread = 1 + float(probes.square().sum()) / min(len(observed), len(probes))
+        spreads = 1 + probes.square().sum(1)[: len(observed)]
+        spreads[0] /= self.fit.precisions(self.fit.episode_rows(summaries([trace])))[0]
+        spread = float(spreads.mean())
         variance = spread * self.fit.kernel.noise * self.fit.scale**2
         return expected, float(np.mean((observed - expected) ** 2) / variance)
 

@@ -1,0 +1,39 @@
+"""What runs in a Ray actor."""
+
+import os
+
+import ray
+import torch
+
+from pgkq_actors import shipping
+from pgkq_actors.local_ray import USER_HOME
+from pgkq_actors.policy import Weights
+from pgkq_actors.rollout import Batch, LocalSampler
+from pgkq_actors.tape import Rollout
+from pgkq_protos.settings import RolloutSettings
+
+
+def settle_in() -> None:
+    torch.set_num_threads(1)
+    # A local Ray runs under a private home, but the environment should see the user's.
+    if home := os.environ.pop(USER_HOME, None):
+        os.environ["HOME"] = home
+
+
+class ShardRunner:
+    """Keeps nothing between calls, so that any runner can take any shard."""
+
+    def __init__(self, settings: RolloutSettings, files: bytes | None) -> None:
+        settle_in()
+        if files is not None:
+            session = ray.get_runtime_context().get_temp_dir()
+            settings = shipping.unpack(files, settings, session)
+        if settings.workdir.is_dir():
+            os.chdir(settings.workdir)
+        self._sampler = LocalSampler(settings)
+
+    def host(self) -> str:
+        return ray.util.get_node_ip_address()
+
+    def sample(self, weights: Weights, batch: Batch, shard: range) -> list[Rollout]:
+        return self._sampler.sample(weights, batch, [shard])

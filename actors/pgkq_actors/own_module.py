@@ -1,0 +1,84 @@
+"""A user's `RLModule`, made to look like one of our networks."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from pgkq_protos.errors import PgkqError, describe
+from pgkq_protos.layout import Layouts, Leaf
+from pgkq_protos.settings import RolloutSettings
+from pgkq_protos.user_code import load_function
+
+
+class OwnModule(nn.Module):
+    """The module gets raw observations in the space's own structure, as RLlib gives them."""
+
+    def __init__(self, layouts: Layouts, settings: RolloutSettings, outputs: int, seed: int):
+        super().__init__()
+        self._name, self._spans, self._outputs = settings.policy, layouts.observation.spans, outputs
+        make = load_function(settings.policy or "", settings.workdir)
+        parts = {leaf.keys: _space(leaf) for leaf, _ in self._spans}
+        try:
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(seed)
+                self.module = make(
+                    observation_space=_nested(parts, spaces.Dict, spaces.Tuple),
+                    action_space=_space(layouts.action, layouts.low, layouts.high),
+                    model_config=dict(settings.policy_kwargs),
+                )
+        except Exception as error:
+            raise PgkqError(f"cannot make policy {self._name}: {describe(error)}") from error
+        if not (isinstance(self.module, nn.Module) and hasattr(self.module, "forward_exploration")):
+            raise PgkqError(f"policy {self._name} is not a TorchRLModule")
+        if self.module.is_stateful():
+            raise PgkqError(f"policy {self._name} is recurrent, which is not supported")
+        # Dropout and batch statistics would make an action's chance depend on the batch.
+        self.module.eval()
+        with torch.no_grad():
+            self(torch.zeros(2, layouts.observation.width))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        parts = {leaf.keys: _decoded(leaf, rows[:, span]) for leaf, span in self._spans}
+        try:
+            result = self.module._forward_exploration({"obs": _nested(parts, dict, tuple)})
+        except Exception as error:
+            raise PgkqError(f"policy {self._name}: {describe(error)}") from error
+        outputs = result.get("action_dist_inputs") if isinstance(result, dict) else None
+        if not isinstance(outputs, Tensor) or outputs.shape[1:] != (self._outputs,):
+            raise PgkqError(
+                f"policy {self._name} must return 'action_dist_inputs' of shape "
+                f"[batch, {self._outputs}], got {getattr(outputs, 'shape', 'none')}"
+            )
+        return outputs.clamp(min=-1e9)  # a module that masks actions may give minus infinity
+
+
+def _decoded(leaf: Leaf, columns: Tensor) -> Tensor:
+    if leaf.choices:
+        chosen = torch.stack([part.argmax(1) for part in columns.split(list(leaf.choices), 1)], 1)
+        columns = chosen + chosen.new_tensor(leaf.starts)
+    return columns.reshape(-1, *leaf.shape)
+
+
+def _space(leaf: Leaf, low: Any = (), high: Any = ()) -> spaces.Space[Any]:
+    if not leaf.choices:
+        bounds = [np.reshape(end, leaf.shape) for end in (low, high)] if low else [-np.inf, np.inf]
+        return spaces.Box(np.float32(bounds[0]), np.float32(bounds[1]), leaf.shape)
+    if not leaf.shape:
+        return spaces.Discrete(leaf.choices[0], start=leaf.starts[0])
+    choices, starts = np.reshape([leaf.choices, leaf.starts], (2, *leaf.shape))
+    return spaces.MultiDiscrete(choices, start=starts)
+
+
+def _nested(parts: dict[tuple[str | int, ...], Any], mapping: Any, sequence: Any) -> Any:
+    """Rebuild Dicts and Tuples from values by their paths."""
+    if () in parts:
+        return parts[()]
+    children = {
+        first: _nested({k[1:]: v for k, v in parts.items() if k[0] == first}, mapping, sequence)
+        for first in dict.fromkeys(keys[0] for keys in parts)
+    }
+    is_tuple = list(children) == list(range(len(children)))
+    return sequence(children.values()) if is_tuple else mapping(children)

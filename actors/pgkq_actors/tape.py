@@ -1,0 +1,68 @@
+"""Collects the steps of a shard's episodes as they come, and sorts them out at the end."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pgkq_protos.codec import MAX_EPISODE_BYTES, oversize
+from pgkq_protos.episode import Array, Episode
+from pgkq_protos.errors import PgkqError
+
+MAX_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Rollout:
+    episode: Episode
+    draws: Array  # [T, ...], before scaling and clipping
+
+
+class Tape:
+    def __init__(self, seeds: list[int], seen: dict[str, Array], info_keys: list[str]) -> None:
+        self._seeds, self._seen = seeds, [seen]
+        self._slots = [list(range(len(seeds)))]
+        self._draws: list[Array] = []
+        self._actions: list[Array] = []
+        self._info: list[dict[str, list[Any]]] = [{key: [] for key in info_keys} for _ in seeds]
+        self._terminated = [False] * len(seeds)
+        self._step_bytes = sum(part[0].nbytes for part in seen.values())
+
+    def __len__(self) -> int:
+        return len(self._actions)
+
+    def record(
+        self, live: list[int], seen: dict[str, Array], draws: Array, actions: Array, steps: Any
+    ) -> None:
+        self._slots.append(live)
+        self._seen.append(seen)
+        self._draws.append(draws)
+        self._actions.append(actions)
+        if len(self) * self._step_bytes > MAX_EPISODE_BYTES:
+            raise PgkqError(oversize(len(self)))
+        if len(self) > MAX_STEPS:
+            raise PgkqError(f"an episode ran past {MAX_STEPS:,} steps: set --max-episode-steps")
+        for slot, (_, _, terminated, _, info) in zip(live, steps, strict=True):
+            self._terminated[slot] = terminated
+            for key, values in self._info[slot].items():
+                values.append(copy.deepcopy(info.get(key)))
+
+    def rollouts(self) -> list[Rollout]:
+        """Return the episodes, as yet without ids."""
+        slots = np.concatenate(self._slots)
+        draws = _by_slot(self._draws, slots[len(self._seeds) :])
+        actions = _by_slot(self._actions, slots[len(self._seeds) :])
+        parts = {p: _by_slot([seen[p] for seen in self._seen], slots) for p in self._seen[0]}
+        rollouts = []
+        for slot, seed in enumerate(self._seeds):
+            seen = {path: part[slot] for path, part in parts.items()}
+            ended, info = bool(self._terminated[slot]), self._info[slot]
+            episode = Episode("", seed, seen.get("", seen), actions[slot], ended, info)
+            rollouts.append(Rollout(episode, draws[slot]))
+        return rollouts
+
+
+def _by_slot(blocks: list[Array], slots: Array) -> list[Array]:
+    rows = np.concatenate(blocks)[np.argsort(slots, kind="stable")]
+    return np.split(rows, np.cumsum(np.bincount(slots))[:-1])

@@ -1,0 +1,242 @@
+"""The weighted VPG or PPO update of the policy and its critic."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, kl_divergence
+
+from pgkq_actors.heads import ChoiceHead
+from pgkq_actors.tape import Rollout
+from pgkq_learner.critic import Critic, with_time
+from pgkq_learner.learner import Learner, Pace, descend, joined
+from pgkq_learner.losses import ppo_loss, vpg_loss
+from pgkq_learner.terms import Experience, Objective, Table, tabulate
+from pgkq_protos.episode import Array, Episode
+from pgkq_protos.layout import Layouts
+from pgkq_protos.selection import Candidate, Credit, Selection
+from pgkq_protos.settings import LearnerSettings
+from pgkq_protos.snapshot import State
+from pgkq_protos.errors import PgkqError
+
+CLIP = 0.3
+CRITIC_STEP_SIZE = 4e-3
+OVERSHOOT_COST = 0.1
+MAX_MINIBATCHES, MAX_SHORTENINGS = 32, 100
+FADE = 0.5  # over this last share of the run, PPO's steps shrink to a tenth
+SPREAD_STEPS = 10  # an epoch moves a Gaussian's spread as far as this many minibatches would
+SPREAD_STEPS_FOR_DESIGNS = 25  # with one step an episode, its gradient is far less noisy
+ENTROPY_FLOOR = 0.6  # of the most that there can be; it falls to nothing near the end
+
+
+class Rows(NamedTuple):
+    """A table's columns, ready for the optimiser."""
+
+    inputs: Tensor
+    draws: Tensor
+    log_probs: Tensor
+    advantages: Tensor
+    weights: Tensor
+    critic_inputs: Tensor
+    critic_targets: Tensor
+    critic_weights: Tensor
+
+
+class OnPolicyLearner(Learner):
+    pace = Pace(steps=2_500, first=16, fewest=8, most=256)
+    critic: Critic
+
+    def __init__(
+        self,
+        layouts: Layouts,
+        settings: LearnerSettings,
+        own_baseline: Callable[[Episode], Array] | None = None,
+    ) -> None:
+        super().__init__(layouts, settings)
+        rng = np.random.default_rng([settings.seed, 1])
+        self.critic = Critic(layouts.observation, settings.hidden, rng).to(settings.device)
+        self._optimisers = [
+            self._policy_optimiser(),
+            torch.optim.Adam(self.critic.parameters(), CRITIC_STEP_SIZE, eps=1e-6, fused=True),
+        ]
+        self._own_baseline, self._horizon = own_baseline, 0
+        self._held: dict[str, Experience] = {}
+        self._latest: list[Array] = []
+
+    @torch.no_grad()
+    def observe(self, rollouts: list[Rollout], candidates: list[Candidate]) -> list[Candidate]:
+        """Hold a batch until its credits come."""
+        settings, episodes = self._settings, [rollout.episode for rollout in rollouts]
+        encoded = [self._layout.encode(episode.observations) for episode in episodes]
+        inputs = self.policy.inputs(joined(rows[:-1] for rows in encoded))
+        log_probs = self.policy.log_prob(inputs, joined(r.draws for r in rollouts))
+        chances = _cut(log_probs.numpy(force=True), list(map(len, episodes)))
+        for index, episode in enumerate(episodes):
+            self._held[episode.id] = Experience(
+                observations=encoded[index],
+                draws=rollouts[index].draws,
+                log_probs=chances[index],
+                terminated=episode.terminated,
+                group=episode.seed if settings.group_size > 1 else 0,
+                known=candidates[index].known,
+                baseline=self._own_baseline(episode) if self._own_baseline else None,
+            )
+        # Where states alone end episodes, a critic that knew the time would blame it for them.
+        lengths = set(map(len, episodes))
+        limits = {len(episode) for episode in episodes if episode.truncated or len(lengths) == 1}
+        self._horizon = max([self._horizon, *limits])
+        self._latest = encoded
+        if not self.policy.normaliser.count:
+            self.policy.normaliser.update(np.concatenate(encoded))
+            self._latest = []
+        if settings.method != "kq-return":
+            return candidates
+        values = self._values([self._held[episode.id] for episode in episodes], horizon=0)[1]
+        for episode, value in zip(episodes, values, strict=True):
+            value[-1] *= not episode.terminated
+        return [replace(c, values=v[:, 0]) for c, v in zip(candidates, values, strict=True)]
+
+    def learn(self, selection: Selection, iteration: int, awaited: set[str]) -> float | None:
+        kl, report = None, selection.report
+        left = 1 - (iteration - 1) / self._settings.last_iteration
+        if selection.credits:
+            rows = self._rows(selection.credits, report.undiscounted)
+            kl = self._update(rows, iteration, left, report.confidence)
+        # New moments move the policy, and the small steps near the end could not bring it back.
+        if self._latest and left > FADE and not report.finished:
+            self.policy.normaliser.update(np.concatenate(self._latest))
+        self._held = {name: held for name, held in self._held.items() if name in awaited}
+        return kl
+
+    def _values(self, experiences: list[Experience], horizon: int) -> tuple[Tensor, list[Array]]:
+        """Return the critic's inputs at every step, and each episode's values [T + 1, 2]."""
+        counts = [len(experience.observations) for experience in experiences]
+        normalised = self.policy.normaliser(joined(e.observations for e in experiences))
+        inputs = with_time(normalised, counts, horizon)
+        steps = np.delete(np.arange(len(inputs)), np.cumsum(counts) - 1)
+        return inputs[torch.as_tensor(steps)], _cut(self.critic.values(inputs), counts)
+
+    def table(self, credits: list[Credit], undiscounted: bool) -> tuple[Table, Tensor]:
+        """Return the weighted steps, and the critic's inputs at them."""
+        settings, whole = self._settings, self._settings.returns == "episode"
+        gamma = 1.0 if undiscounted else settings.discount
+        step_discount = gamma if settings.discounts_steps and not whole else 1.0
+        objective = Objective(gamma, settings.trace_decay, step_discount, settings.baseline, whole)
+        experiences = [self._held[credit.episode_id] for credit in credits]
+        credits = [self._with_known(c, e.known) for c, e in zip(credits, experiences, strict=True)]
+        horizon = self._horizon * (gamma == 1)
+        if not self.critic.scale.any():
+            # Start the critic at the level of the first returns, whatever the rewards' offset.
+            for _ in range(1 if gamma == 1 else 20):  # each pass bootstraps from the last
+                inputs, values = self._values(experiences, horizon)
+                table = tabulate(credits, experiences, values, Objective(gamma, 1.0, 1.0))
+                if table.is_main.any():
+                    self.critic.refit_trend(inputs, table.targets, table.main_weights)
+        inputs, values = self._values(experiences, horizon)
+        return tabulate(credits, experiences, values, objective), inputs
+
+    def _rows(self, credits: list[Credit], undiscounted: bool) -> Rows:
+        table, critic_inputs = self.table(credits, undiscounted)
+        experiences = [self._held[credit.episode_id] for credit in credits]
+        weights = torch.as_tensor(table.weights / table.weights.mean()).float()
+        targets = torch.zeros(len(weights), 2)
+        if table.is_main.any():
+            targets = self.critic.refit_trend(critic_inputs, table.targets, table.main_weights)
+        advantages = table.standardised_advantages(centre=self._settings.baseline != "none")
+        return Rows(
+            inputs=self.policy.inputs(joined(e.observations[:-1] for e in experiences)),
+            draws=joined(e.draws for e in experiences),
+            log_probs=joined(e.log_probs for e in experiences),
+            advantages=torch.as_tensor(advantages).float(),
+            weights=weights,
+            critic_inputs=critic_inputs,
+            critic_targets=targets,
+            critic_weights=torch.outer(
+                weights * torch.as_tensor(table.is_main), self.critic.shares()
+            ),
+        )
+
+    def _update(self, rows: Rows, iteration: int, left: float, confidence: float) -> float:
+        """`left` is the share of the run that is still to come."""
+        settings, policy, is_ppo = self._settings, self.policy, self._settings.algo == "ppo"
+        count = min(math.ceil(len(rows.draws) / settings.minibatch), MAX_MINIBATCHES)
+        # Standardised advantages hide how doubtful they are, and following a guess does harm.
+        boldness = min(max(confidence / 0.7, 0.2), 1)
+        fade = min(max(left / FADE, 0.1), 1) if is_ppo else 1.0
+        network, head = self._optimisers[0].param_groups
+        network["lr"] = settings.step_size * boldness * fade
+        steps = SPREAD_STEPS_FOR_DESIGNS if self._horizon == 1 else SPREAD_STEPS
+        head["lr"] = network["lr"] * boldness * (max(steps / count, 1) if is_ppo else 1)
+
+        with torch.no_grad():
+            before = policy.head.distribution(policy.network(rows.inputs), rows.draws)
+            start = [parameter.clone() for parameter in policy.parameters()]
+        if not is_ppo:
+            log_probs = policy.log_prob(rows.inputs, rows.draws)
+            loss = vpg_loss(log_probs, rows.advantages, rows.weights) / len(log_probs)
+            descend(loss, self._optimisers[0])
+        clip, floor = CLIP * boldness * math.sqrt(fade), self._entropy_floor(rows.draws, left)
+        rng = np.random.default_rng([settings.seed, iteration, 3])
+        for _ in range(settings.epochs):
+            for part in torch.as_tensor(rng.permutation(len(rows.draws))).chunk(count):
+                minibatch = Rows(*(column.index_select(0, part) for column in rows))
+                loss = self._critic_loss(minibatch)
+                if is_ppo:
+                    descend(loss + self._ppo_loss(minibatch, clip, floor), *self._optimisers)
+                else:
+                    descend(loss, self._optimisers[1])
+        return self._held_back(rows, before, start, settings.max_kl if is_ppo else math.inf)
+
+    @torch.no_grad()
+    def _held_back(
+        self, rows: Rows, before: Distribution, start: list[Tensor], limit: float
+    ) -> float:
+        """Shorten the update until its KL divergence is within the limit, and return that."""
+        for _ in range(MAX_SHORTENINGS):
+            after = self.policy.head.distribution(self.policy.network(rows.inputs), rows.draws)
+            kl = float((rows.weights * kl_divergence(before, after).sum(-1)).mean())
+            if kl <= limit:
+                return kl
+            kept = 0.95 * math.sqrt(limit / kl) if math.isfinite(kl) else 0.1
+            for parameter, old in zip(self.policy.parameters(), start, strict=True):
+                parameter.lerp_(old, 1 - kept)
+        raise PgkqError("the policy's update gave NaN or infinity: lower learning_rate")
+
+    def _entropy_floor(self, draws: Tensor, left: float) -> float:
+        """Discrete choices can harden in a few updates, long before the scores justify it."""
+        head = self.policy.head
+        if not isinstance(head, ChoiceHead):
+            return 0.0
+        most = head.distribution(torch.zeros(len(draws), head.outputs), draws).entropy()
+        return ENTROPY_FLOOR * float(most.sum(-1).mean()) * max(left - 0.1, 0) / 0.9
+
+    def _critic_loss(self, rows: Rows) -> Tensor:
+        errors: Tensor = self.critic.network(rows.critic_inputs) - rows.critic_targets
+        return (rows.critic_weights * errors.square()).sum() / len(errors)
+
+    def _ppo_loss(self, rows: Rows, clip: float, floor: float) -> Tensor:
+        head, outputs = self.policy.head, self.policy.network(rows.inputs)
+        log_ratios = head.log_prob(outputs, rows.draws) - rows.log_probs
+        loss = ppo_loss(log_ratios, rows.advantages, rows.weights, clip)
+        loss = (loss + OVERSHOOT_COST * head.excess(outputs, rows.draws)) / len(outputs)
+        if floor:
+            entropy = head.distribution(outputs, rows.draws).entropy().sum(-1).mean()
+            loss = loss + (floor - entropy).relu()
+        return loss
+
+    def state(self) -> State:
+        held = {name: asdict(experience) for name, experience in self._held.items()}
+        return super().state() | {"horizon": self._horizon, "held": held}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._horizon = state["horizon"]
+        self._held = {name: Experience(**held) for name, held in state["held"].items()}
+
+
+def _cut(rows: Array, counts: list[int]) -> list[Array]:
+    return np.split(rows, np.cumsum(counts)[:-1])
