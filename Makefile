@@ -5,7 +5,7 @@ NODE_EXAMPLE := examples/node/node_modules/installed
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 STUBS ?= protos
 
-.PHONY: install demo test lint stubs check-stubs
+.PHONY: install demo programs test test-compose test-cluster lint stubs check-stubs
 
 install: $(INSTALLED)
 
@@ -17,20 +17,32 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/pgkq train HalfCheetah-v5 --max-episode-steps 200 --budget 20 --iterations 150
 
-# The tests drive a real browser, and a reward server written for Node.
-$(NODE_EXAMPLE): examples/node/package.json
-	@missing=$$(for tool in chromium npm; do command -v $$tool >/dev/null || echo $$tool; done); \
+# The tests drive a real browser, XFOIL, and a reward server written for Node.
+programs:
+	@missing=$$(for pair in chromium:chromium npm:npm xfoil:xfoil Xvfb:xvfb; do \
+		command -v $${pair%:*} >/dev/null || echo $${pair#*:}; done; \
+		[ -d /usr/share/fonts/X11/misc ] || echo xfonts-base); \
 		[ -z "$$missing" ] || { $(SUDO) apt-get update -q && $(SUDO) apt-get install -qy $$missing; }
+
+$(NODE_EXAMPLE): examples/node/package.json | programs
 	cd examples/node && npm install --no-audit --no-fund
 	touch $@
 
-test: $(INSTALLED) $(NODE_EXAMPLE)
+test: $(INSTALLED) programs $(NODE_EXAMPLE)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# These need root, and start a Docker engine in namespaces of their own.
+test-compose: $(INSTALLED)
+	tests/live/run.sh tests/live/test_compose.py
+
+test-cluster: $(INSTALLED)
+	tests/live/run.sh tests/live/test_ray_up.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy deploy/roles.py
 	$(BIN)/lint-imports
 
 stubs: $(INSTALLED)

@@ -10,6 +10,7 @@ import torch
 from benchmarks import (
     airfoil,
     baselines,
+    capacity,
     cost,
     full_length,
     paper,
@@ -102,6 +103,11 @@ def run_lqr() -> None:
 def run_sac(processes: int) -> None:
     run_all(sac.jobs(SEEDS), processes)
     print(sac.report(SEEDS), sac.variance_report(), sep="\n\n")
+
+
+@main.command("capacity", help=capacity.__doc__)
+def run_capacity() -> None:
+    print(capacity.report())
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def pay_for(
 ) -> list[Record]:
     """Keep the ledger in `folder`. If that has one already, finish its purchases instead."""
     calls = vars(CallSettings.taken_from(settings)) | {"workers": settings.slots}
-    limits = SelectionSettings(budget=len(candidates), **calls)
+    limits = SelectionSettings.parse(calls | {"budget": len(candidates)})
     with ExitStack() as stack:
         if not isinstance(reward, Endpoint):
             reward = local_reward_server(stack, reward, "", settings, folder)

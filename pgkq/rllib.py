@@ -1,6 +1,6 @@
 """pgkq as an RLlib algorithm: `PGKQConfig().environment(...).pgkq(...).build_algo()`."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +19,11 @@ from pgkq_protos.errors import PgkqError
 from pgkq_protos.settings import Settings
 
 COPY, ORIGIN = "pgkq", "pgkq-origin.txt"  # in an RLlib checkpoint
+
+
+def local_ray(cpus: int) -> AbstractContextManager[None]:
+    """Run a Ray that listens on loopback only and contacts nothing outside, as for a Tune sweep."""
+    return ray_session(None, cpus)
 
 
 class PGKQConfig(AlgorithmConfig):
@@ -77,7 +82,7 @@ class PGKQ(LoopAlgorithm):
         self._plan: Plan | None = None
         self._run, self._ray = ExitStack(), ExitStack()
         runners = config.get("num_env_runners", 0) if config else 0
-        self._ray.enter_context(ray_session(None, max(runners, 1)))
+        self._ray.enter_context(local_ray(max(runners, 1)))
         try:
             super().__init__(config, **kwargs)
         except BaseException:
@@ -95,9 +100,15 @@ class PGKQ(LoopAlgorithm):
 
     def _planned(self) -> Plan:
         if self._plan is None:
-            in_trial = {"out": Path(self.logdir, COPY)} if self._trial_info else {}
-            self._plan = plan_new(in_trial | self.config.options())
+            options = self.config.options()
+            if self._trial_info:  # a trial's own folder is temporary, and so no place for a ledger
+                parent = Path(options.get("workdir", ""), options.get("out") or "runs")
+                options["out"] = parent / f"trial-{self.trial_id}"
+            self._plan = plan_new(options)
         return self._plan
+
+    def step(self) -> dict[str, Any]:
+        return super().step() | {"run_dir": str(self.run_dir)}
 
     @property
     def loop(self) -> Loop:

@@ -142,3 +142,25 @@ def test_the_rllib_algorithm_is_the_same_loop_through_a_checkpoint(tmp_path):
     )
     train("plain", env_kwargs={"steps": 6}, seed=3, **RUN)
     assert outcome("rllib") == outcome("plain")
+
+
+SESSION = f"""
+import pgkq, pytest, ray
+from pgkq.rllib import local_ray
+
+options = dict(episodes=16, epochs=4, learning_rate=0.01, quiet=True, **{RUN})
+with local_ray(cpus=1):
+    for folder, target in ("first", 1), ("second", -1):
+        pgkq.train({POINT!r}, lambda e: -abs(e.observations[-1, 0] - target), out=folder, **options)
+    with pytest.raises(pgkq.PgkqError, match="no room for 3 actors within 2 s.*it has 1"):
+        pgkq.train({POINT!r}, actors=3, patience=2, **options)
+    assert ray.get(ray.put("still up")) == "still up"
+"""
+
+
+def test_it_trains_twice_inside_the_users_own_ray_session():
+    subprocess.run([sys.executable, "-c", SESSION], check=True)
+    assert [sum(line["episodes_by_host"].values()) for line in progress("first")[:3]] == [16] * 3
+    train("local", lambda e: -abs(e.observations[-1, 0] + 1), **RUN)
+    assert outcome("second") == outcome("local") != outcome("first")
+    assert not Path("runs").exists()

@@ -23,17 +23,19 @@ def settle_in() -> None:
 class ShardRunner:
     """Keeps nothing between calls, so that any runner can take any shard."""
 
-    def __init__(self, settings: RolloutSettings, files: bytes | None) -> None:
+    def __init__(self) -> None:
         settle_in()
+        self._sampler: LocalSampler | None = None
+
+    def prepare(self, settings: RolloutSettings, files: bytes | None) -> str:
+        """Make the environment, and return this host's address."""
         if files is not None:
-            session = ray.get_runtime_context().get_temp_dir()
-            settings = shipping.unpack(files, settings, session)
+            settings = shipping.unpack(files, settings, ray.get_runtime_context().get_temp_dir())
         if settings.workdir.is_dir():
             os.chdir(settings.workdir)
-        self._sampler = LocalSampler(settings)
-
-    def host(self) -> str:
+        self._sampler = self._sampler or LocalSampler(settings)
         return ray.util.get_node_ip_address()
 
-    def sample(self, weights: Weights, batch: Batch, shard: range) -> list[Rollout]:
-        return self._sampler.sample(weights, batch, [shard])
+    def sample(self, weights: Weights, batch: Batch, shard: range) -> list[Rollout] | None:
+        """Return None if Ray has restarted this actor since it was prepared."""
+        return self._sampler and self._sampler.sample(weights, batch, [shard])

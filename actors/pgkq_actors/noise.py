@@ -56,7 +56,8 @@ class Noise:
     def __init__(self, key: list[int], places: range, total: int, width: int, rqmc: bool) -> None:
         self._key, self._places, self._total, self._width = key, places, total, width
         self._steps = max(BLOCK_NUMBERS // width, 1)
-        self._rqmc, self._start, self._block = rqmc, -1, np.empty(0)
+        self._rqmc, self._start = rqmc, -1
+        self._block: Array = np.empty(0)
 
     def at(self, step: int) -> Array:
         start = step - step % self._steps

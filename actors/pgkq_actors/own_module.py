@@ -14,7 +14,10 @@ from pgkq_protos.user_code import load_function
 
 
 class OwnModule(nn.Module):
-    """The module gets raw observations in the space's own structure, as RLlib gives them."""
+    """The module gets raw observations in the space's own structure, as RLlib gives them.
+
+    Its training pass also acts, so that the two can never differ.
+    """
 
     def __init__(self, layouts: Layouts, settings: RolloutSettings, outputs: int, seed: int):
         super().__init__()
@@ -24,26 +27,27 @@ class OwnModule(nn.Module):
         try:
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(seed)
-                self.module = make(
+                self.module: Any = make(
                     observation_space=_nested(parts, spaces.Dict, spaces.Tuple),
                     action_space=_space(layouts.action, layouts.low, layouts.high),
                     model_config=dict(settings.policy_kwargs),
                 )
         except Exception as error:
             raise PgkqError(f"cannot make policy {self._name}: {describe(error)}") from error
-        if not (isinstance(self.module, nn.Module) and hasattr(self.module, "forward_exploration")):
+        if not all(hasattr(self.module, name) for name in ("forward_train", "parameters")):
             raise PgkqError(f"policy {self._name} is not a TorchRLModule")
         if self.module.is_stateful():
             raise PgkqError(f"policy {self._name} is recurrent, which is not supported")
         # Dropout and batch statistics would make an action's chance depend on the batch.
         self.module.eval()
-        with torch.no_grad():
-            self(torch.zeros(2, layouts.observation.width))
+        with torch.enable_grad():
+            if not self(torch.zeros(2, layouts.observation.width)).requires_grad:
+                raise PgkqError(f"policy {self._name}: no gradient reaches its outputs")
 
     def forward(self, rows: Tensor) -> Tensor:
         parts = {leaf.keys: _decoded(leaf, rows[:, span]) for leaf, span in self._spans}
-        try:
-            result = self.module._forward_exploration({"obs": _nested(parts, dict, tuple)})
+        try:  # the public method would switch dropout on again
+            result = self.module._forward_train({"obs": _nested(parts, dict, tuple)})
         except Exception as error:
             raise PgkqError(f"policy {self._name}: {describe(error)}") from error
         outputs = result.get("action_dist_inputs") if isinstance(result, dict) else None

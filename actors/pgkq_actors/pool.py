@@ -22,7 +22,7 @@ STALL_SECONDS = 10  # beyond three times the slowest shard so far
 @dataclass(frozen=True)
 class _Call:
     actor: Any
-    work: tuple[Batch, range] | None  # None for a ping, which an actor answers once it is ready
+    work: tuple[Batch, range] | None  # None while the actor gets ready
     began: float = field(default_factory=time.monotonic)
 
 
@@ -82,8 +82,8 @@ class RaySampler:
 
     def _grow(self, count: int) -> None:
         while len(self._actors) < count:
-            self._actors.append(_RemoteRunner.remote(self._settings, self._files))
-            self._ping(self._actors[-1])
+            self._actors.append(_RemoteRunner.remote())
+            self._prepare(self._actors[-1])
 
     def _dispatch(self, weights: Any, batch: Batch, missing: list[range]) -> None:
         """Give idle actors the shards that nobody is working on, or only too slowly."""
@@ -109,18 +109,19 @@ class RaySampler:
         return [(work, result) for work, result in calls if work]
 
     def _collect(self, reference: Any) -> Any:
-        call = self._calls.pop(reference)
+        call, result = self._calls.pop(reference), None
         try:
             result = ray.get(reference)
         except ray.exceptions.RayTaskError as error:
-            raise PgkqError(describe(error.cause)) from None
+            where = "" if call.work else "on a Ray worker: "
+            raise PgkqError(where + describe(error.cause)) from None
         except ray.exceptions.RayError as error:
             if getattr(error, "actor_init_failed", False):
-                cause = str(error).strip().splitlines()[-1].partition("PgkqError: ")
-                raise PgkqError(f"a Ray actor could not start: {cause[2] or cause[0]}") from None
+                cause = str(error).strip().splitlines()[-1]
+                raise PgkqError(f"a Ray actor could not start: {cause}") from None
             time.sleep(0.1 * (not call.work))  # a restarting actor refuses calls at once
-            self._ping(call.actor)
-            return None
+        if result is None:
+            return self._prepare(call.actor)
         self._idle.append(call.actor)
         if call.work:
             self._slowest = max(0.9 * self._slowest, time.monotonic() - call.began)
@@ -129,8 +130,8 @@ class RaySampler:
             self._hosts[call.actor] = result
         return result
 
-    def _ping(self, actor: Any) -> None:
-        self._calls[actor.host.remote()] = _Call(actor, None)
+    def _prepare(self, actor: Any) -> None:
+        self._calls[actor.prepare.remote(self._settings, self._files)] = _Call(actor, None)
 
     def close(self) -> None:
         for actor in self._actors:

@@ -53,7 +53,7 @@ def unpack(packed: bytes, settings: RolloutSettings, root: str) -> RolloutSettin
     """Return the settings with their paths in a new copy of the folder, under `root`."""
     folder = Path(tempfile.mkdtemp(prefix="pgkq-", dir=root))
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-        archive.extractall(folder, filter="data")
+        archive.extractall(folder)  # `pack` made it, of plain files
     moved = {
         name: spec.removeprefix(f"{settings.workdir}/")
         for name, spec in (("env", settings.env), ("policy", settings.policy))

@@ -99,7 +99,7 @@ class Learner(ABC):
         return torch.optim.SGD(groups, settings.step_size, 0.9 * is_nesterov, nesterov=is_nesterov)
 
     def state(self) -> State:
-        moments, first = {}, 0
+        moments, first = dict[int, State](), 0
         for optimiser in self._optimisers:
             moments |= {first + i: entry for i, entry in optimiser.state_dict()["state"].items()}
             first += _size(optimiser)

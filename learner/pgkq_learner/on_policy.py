@@ -17,11 +17,11 @@ from pgkq_learner.learner import Learner, Pace, descend, joined
 from pgkq_learner.losses import ppo_loss, vpg_loss
 from pgkq_learner.terms import Experience, Objective, Table, tabulate
 from pgkq_protos.episode import Array, Episode
+from pgkq_protos.errors import PgkqError
 from pgkq_protos.layout import Layouts
 from pgkq_protos.selection import Candidate, Credit, Selection
 from pgkq_protos.settings import LearnerSettings
 from pgkq_protos.snapshot import State
-from pgkq_protos.errors import PgkqError
 
 CLIP = 0.3
 CRITIC_STEP_SIZE = 4e-3
@@ -182,7 +182,8 @@ class OnPolicyLearner(Learner):
         clip, floor = CLIP * boldness * math.sqrt(fade), self._entropy_floor(rows.draws, left)
         rng = np.random.default_rng([settings.seed, iteration, 3])
         for _ in range(settings.epochs):
-            for part in torch.as_tensor(rng.permutation(len(rows.draws))).chunk(count):
+            order = rng.permutation(len(rows.draws))
+            for part in map(torch.as_tensor, np.array_split(order, count)):
                 minibatch = Rows(*(column.index_select(0, part) for column in rows))
                 loss = self._critic_loss(minibatch)
                 if is_ppo:
@@ -211,8 +212,8 @@ class OnPolicyLearner(Learner):
         head = self.policy.head
         if not isinstance(head, ChoiceHead):
             return 0.0
-        most = head.distribution(torch.zeros(len(draws), head.outputs), draws).entropy()
-        return ENTROPY_FLOOR * float(most.sum(-1).mean()) * max(left - 0.1, 0) / 0.9
+        even: Distribution = head.distribution(torch.zeros(len(draws), head.outputs), draws)
+        return ENTROPY_FLOOR * float(even.entropy().sum(-1).mean()) * max(left - 0.1, 0) / 0.9
 
     def _critic_loss(self, rows: Rows) -> Tensor:
         errors: Tensor = self.critic.network(rows.critic_inputs) - rows.critic_targets

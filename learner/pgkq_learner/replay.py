@@ -37,4 +37,6 @@ class Replay:
         return [vars(c) | {"episode": vars(c.episode)} for c in self._episodes]
 
     def restore(self, state: list[State]) -> None:
-        self._episodes = deque(Candidate(**c | {"episode": Episode(**c["episode"])}) for c in state)
+        self._episodes = deque(
+            replace(Candidate(**c), episode=Episode(**c["episode"])) for c in state
+        )

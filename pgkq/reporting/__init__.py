@@ -21,7 +21,7 @@ def report(*dirs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
         raise PgkqError("name at least one run folder")
     runs = [Results.load(Path(folder)) for folder in dirs]
     names = [run.folder.resolve().name for run in runs]
-    names = names if len(set(names)) == len(names) else list(map(os.fspath, dirs))
+    names = names if len(set(names)) == len(names) else [str(run.folder) for run in runs]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
         autoescape=True,
@@ -50,7 +50,7 @@ def _section(run: Results, name: str, colour: str) -> dict[str, Any]:
     best, wild = [(record, e, design_of(e)) for record, e in run.best(BEST)], run.wild_ids()
     stages = Counter[str]()
     for line in run.progress:
-        stages.update(line.stage_seconds)  # type: ignore[arg-type]  # Counter adds floats too
+        stages.update(line.stage_seconds)
     other = max((last.seconds if last else 0) - sum(stages.values()), 0)
     return {
         "name": name,

@@ -1,5 +1,7 @@
 """The selector's records to and from its messages."""
 
+from typing import Any
+
 from pgkq_protos.codec import decode_episode, decode_tensor, encode_episode, encode_tensor
 from pgkq_protos.selection import Candidate, Credit
 from pgkq_protos.v1 import reward_pb2
@@ -25,7 +27,10 @@ def decode_candidate(message: pb.SelectRequest.Candidate) -> Candidate:
 
 
 def encode_credit(credit: Credit, recalled: bool) -> pb.SelectResponse.Credit:
-    fields = vars(credit) | {"rewards": encode_tensor(credit.rewards), "recalled": recalled}
+    fields: dict[str, Any] = vars(credit) | {
+        "rewards": encode_tensor(credit.rewards),
+        "recalled": recalled,
+    }
     return pb.SelectResponse.Credit(**fields)
 
 

@@ -46,7 +46,9 @@ def project(image, tmp_path):
 
 
 def reach(folder, iteration):
-    wait_until(lambda: len(progress(folder)) >= iteration, 400)
+    while len(progress(folder)) < iteration:
+        assert inspect("pgkq-learner-1", ".State.Running") == "true"
+        time.sleep(0.2)
 
 
 def learner_exit():

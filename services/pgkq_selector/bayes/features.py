@@ -107,7 +107,8 @@ class Features:
 
     def episodes(self, summary: Array) -> tuple[Tensor, Tensor]:
         """Return the additive features of whole episodes, and their scaled summaries."""
-        parts = torch.as_tensor(summary).split([len(basis.centre) for basis in self._summary], 1)
+        ends = np.cumsum([len(basis.centre) for basis in self._summary])
+        parts = map(torch.as_tensor, np.split(summary, ends[:-1], axis=1))
         pairs = list(zip(self._summary, parts, strict=True))
         additive = torch.cat(
             [*(basis(part) for basis, part in pairs), torch.ones(len(summary), 1)], 1

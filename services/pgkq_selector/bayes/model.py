@@ -91,12 +91,12 @@ class RewardModel:
             steps = self.fit.features.steps([trace]).double()
             steps = steps.sum(0, keepdim=True) if self.one_score else steps
             whole = self.fit.episode_rows(summaries([trace]))
-            last, precision = torch.cat([steps[-1], whole[0]]), float(self.fit.precisions(whole))
+            last, weight = torch.cat([steps[-1], whole[0]]), float(self.fit.precisions(whole))
             width = steps.shape[1]
             self._gram[:width, :width].addmm_(steps[:-1].T, steps[:-1])
-            self._gram.addr_(last, last, alpha=precision)
+            self._gram.addr_(last, last, alpha=weight)
             self._moment[:width] += targets[:-1] @ steps[:-1]
-            self._moment += precision * targets[-1] * last
+            self._moment += weight * targets[-1] * last
         self.known += ids
         self._std = self.fit.prior_std / math.sqrt(self.fit.kernel.noise)
         precision = self._gram * self._std * self._std[:, None]
