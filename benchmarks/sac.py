@@ -34,7 +34,11 @@ def _sb3(name: str, seed: int) -> list:
     return sb3.train_sac(SUITE[name], STEPS, STEPS_A_POINT, seed)
 
 
-ARMS = {"sb3": _sb3, "all": partial(_train, method="all"), "bayes": partial(_train, budget=BUDGET)}
+ARMS = {
+    "sb3": _sb3,
+    "all": partial(_train, method="all"),
+    "bayes": partial(_train, steps=STEPS // 2, budget=BUDGET),
+}
 
 
 def _path(name: str, arm: str, seed: int) -> Path:
@@ -61,25 +65,25 @@ def report(seeds: range) -> str:
             steps = f"{'>' * result.missed}{result.median['env_steps']:,.0f}"
             spread = f"{np.mean(late):.4g} ({min(late):.4g} to {max(late):.4g})"
             seconds = np.mean([curve["cpu_seconds"][-1] for curve in curves])
-            rows.append([name, label, spread, result, steps, f"{seconds:.0f}"])
+            length = f"{curves[0]['env_steps'][-1]:,.0f}, {seconds:.0f} s"
+            rows.append([name, label, spread, result, steps, length])
     header = [
         "Task",
         "Method",
         "Late return",
         "Paid to the target",
         "Steps to it",
-        "Seconds in all",
+        "Whole run",
     ]
     return table(header, rows)
 
 
 def _late(curve: np.ndarray) -> float:
-    """The mean return over the last third of the 30,000 steps."""
-    within = (curve["env_steps"] > STEPS * 2 / 3) & (curve["env_steps"] <= STEPS)
-    return float(curve["true_return"][within].mean())
+    """The mean return over the last third of the run's steps."""
+    return float(curve["true_return"][curve["env_steps"] > curve["env_steps"][-1] * 2 / 3].mean())
 
 
-def variance_report(repeats: int = 200) -> str:
+def variance_report(repeats: int = 100) -> str:
     """On Reacher, after 4,000 steps of training, for one minibatch of states."""
     with tempfile.TemporaryDirectory() as folder:
         _train("reacher", 0, 4_000, method="all", out=folder)

@@ -4,6 +4,7 @@ set -euo pipefail
 venv=$HOME/pgkq-venv
 export PATH=$venv/bin:$PATH RAY_AUTH_MODE=token GRPC_VERBOSITY=NONE
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/
+export RAY_enable_autoscaler_v2=0  # the newer one starts only some of a list of machines
 ulimit -n "$(ulimit -Hn)"
 task=$1
 shift

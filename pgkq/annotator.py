@@ -1,11 +1,13 @@
 """Runs the user's cheap functions of an episode: its key, known reward, features and baseline."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pgkq.config import TAKE_FUNCTIONS, Functions
+from pgkq.results import Results, records_of
 from pgkq_evaluator.values import as_reward
 from pgkq_protos.codec import content_digest, to_json
 from pgkq_protos.episode import Array, Episode
@@ -35,6 +37,19 @@ class Annotator:
         return Candidate(
             episode, self._key(episode), None if known is None else np.atleast_1d(known), features
         )
+
+    def check_unchanged(self, folder: Path) -> None:
+        """Refuse to go on if the functions no longer give what the run's ledger has from them."""
+        if not self._functions.keys() & {"known_reward", "features"}:
+            return
+        for record, episode in Results.with_episodes(folder, records_of(folder)[-3:]):
+            now = record.noting(self(episode))
+            for name, field in ("known_reward", "known"), ("features", "features"):
+                old, new = (np.array(getattr(r, field) or 0.0) for r in (record, now))
+                if old.shape != new.shape or abs(new - old).max() > 1e-3 * abs(old).max():
+                    raise PgkqError(
+                        f"{name} now gives other values: start a new run with --ledger {folder}"
+                    )
 
     def _run(self, name: str, argument: Any, convert: Callable[[Any], Any]) -> Any:
         if name not in self._functions:

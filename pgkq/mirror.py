@@ -17,11 +17,16 @@ from pyarrow import fs
 from pgkq.folder import MANIFEST, check_unused, claimed
 from pgkq_learner.checkpoint import CHECKPOINT, PROGRESS
 from pgkq_protos.errors import PgkqError, describe
+from pgkq_protos.settings import Settings
 from pgkq_protos.storage import replace_file
 from pgkq_selector.ledger import LEDGER, Ledger, Marks, changes_on_disk
 
 PARTS = "ledger"
 LEDGER_SECONDS, CHECKPOINT_EVERY = 0.5, 20  # how often to look, and how many looks a checkpoint
+
+
+def _full(place: str, workdir: Path) -> str:
+    return place if "://" in place else str(workdir / Path(place).expanduser())
 
 
 class _Store:
@@ -30,8 +35,7 @@ class _Store:
     def __init__(self, place: str, patience: float = 0) -> None:
         self.place, self._patience = place, patience
         with self._faults():
-            address = place if "://" in place else os.path.abspath(os.path.expanduser(place))
-            self._system, self._root = fs.FileSystem.from_uri(address)
+            self._system, self._root = fs.FileSystem.from_uri(place)
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
@@ -74,11 +78,12 @@ class _Store:
 
 
 class Mirror:
-    def __init__(self, place: str, folder: Path, run_id: str, patience: float) -> None:
+    def __init__(self, settings: Settings, folder: Path, run_id: str) -> None:
         """Check that the place is this run's or nobody's, and can be written."""
-        self._store, self._folder = _Store(place, patience), folder
+        place = _full(settings.mirror or "", settings.workdir)
+        self._store, self._folder = _Store(place, settings.patience), folder
         self._lock, self._marks, self._copied = threading.Lock(), Marks(), dict[str, int]()
-        if "://" not in place and Path(place).expanduser().resolve() == folder.resolve():
+        if Path(place).resolve() == folder.resolve():
             raise PgkqError("the mirror must be another place than the run folder")
         names = self._store.names()
         owner = json.loads(self._store.read(MANIFEST))["run_id"] if MANIFEST in names else None
@@ -136,7 +141,7 @@ class Mirror:
 
 def fetch(mirror: str, dir: str | os.PathLike[str]) -> None:
     """Make a run folder from a mirror."""
-    store, folder = _Store(mirror), Path(dir)
+    store, folder = _Store(_full(mirror, Path.cwd())), Path(dir)
     names = store.names()
     if MANIFEST not in names:
         raise PgkqError(f"the mirror {mirror} holds no run")

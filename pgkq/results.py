@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from pgkq.folder import Manifest
 from pgkq_learner.checkpoint import PROGRESS, Progress
-from pgkq_protos.codec import decode_episode, to_json
+from pgkq_protos.codec import decode_episode
 from pgkq_protos.episode import Episode
 from pgkq_protos.errors import PgkqError
 from pgkq_protos.selection import Estimate
@@ -34,7 +34,7 @@ class Evaluation(Estimate, frozen=True):
 
 def describe_estimate(result: Estimate, explore: bool = False) -> str:
     total = result.scored + result.failed + result.wild
-    basis = f"{total} fresh paid episode{'s' * (total > 1)}, "
+    basis = f"{total} fresh episode{'s' * (total > 1)}, "
     basis += f"{'sampled' if explore else 'most likely'} actions, {result.failed} failed"
     basis += f" ({result.failure_rate:.0%})" * bool(result.failed)
     basis += f", {result.wild} wild and left out" * bool(result.wild)
@@ -114,4 +114,4 @@ def design_of(episode: Episode) -> dict[str, Any]:
     """Return what names an episode to its user: the last of each info key, and a few actions."""
     lasts = {f"info.{key}": value for key, value in episode.last_info.items()}
     is_short = episode.actions.size <= SHORT_DESIGN
-    return lasts | {"actions": to_json(episode.actions) if is_short else None}
+    return lasts | {"actions": episode.actions.tolist() if is_short else None}

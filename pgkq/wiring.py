@@ -46,6 +46,8 @@ def running(
         must_inherit = settings.ledger is not None and not (folder / CHECKPOINT).exists()
         changed = _compare(plan, manifest, must_inherit)
         annotator = Annotator(settings, plan.functions)
+        if not plan.is_new:
+            annotator.check_unchanged(folder)
         learner = _learner(manifest.layouts, settings, annotator)
         selector = Endpoint.parse(settings.selector, settings, {}) if settings.selector else None
         reward = reward_source(stack, settings, function, folder)
@@ -55,7 +57,7 @@ def running(
         if settings.mirror:
             from pgkq.mirror import Mirror
 
-            mirror = Mirror(settings.mirror, folder, manifest.run_id, settings.patience)
+            mirror = Mirror(settings, folder, manifest.run_id)
         sampler = sampler or (local if settings.actors == 0 else _ray_sampler(stack, settings))
 
         if plan.is_new:

@@ -152,5 +152,7 @@ def test_functions_are_asked_for_again_and_a_resumed_run_is_the_same():
         train("broken", on_iteration=interrupt, **options)
     with pytest.raises(pgkq.PgkqError, match="known_reward is a Python function"):
         pgkq.resume("broken")
+    with pytest.raises(pgkq.PgkqError, match="features now gives other values"):
+        pgkq.resume("broken", **own | {"features": lambda e: e.actions[1]})
     pgkq.resume("broken", **own)
     assert outcome("broken") == outcome("whole")

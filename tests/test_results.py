@@ -61,7 +61,7 @@ def test_an_evaluation_pays_for_fresh_episodes_and_leaves_the_run_alone(run, cal
     before = outcome(run)
     done = command("evaluate", run, "--episodes", 12, "--reward", f"{REWARDS}:counted")
     assert "This pays for 12 episodes" in done.stdout
-    assert "12 fresh paid episodes, most likely actions, 0 failed" in done.stdout
+    assert "12 fresh episodes, most likely actions, 0 failed" in done.stdout
     assert "not the one that this run trained on" in done.stdout
     assert (len(calls()), outcome(run)) == (12, before)
 

@@ -22,6 +22,7 @@ from pgkq_protos.settings import RolloutSettings
 # A forward pass always has this many rows, and an episode always the same one. Its rounding
 # errors, and so the episode, then don't depend on how the batch was shared out.
 LANES = 16
+LANE_NUMBERS = 2**16  # wide observations get fewer lanes, since an empty one costs as much
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,17 @@ class LocalSampler:
         self._settings, self.episodes_by_host = settings, Counter[str]()
         self.envs: list[Env] = [make_env(settings)]
         self.policy = Policy(layouts_of(self.envs[0]), settings)
+        self._lanes = min(max(LANE_NUMBERS // self.policy.layouts.observation.width, 1), LANES)
 
     def sample(
         self, weights: Weights, batch: Batch, shards: list[range] | None = None
     ) -> list[Rollout]:
         load_weights(self.policy, weights)
-        shards = shards or batch.shards()
+        shards = [
+            shard[start : start + self._lanes]
+            for shard in shards or batch.shards()
+            for start in range(0, len(shard), self._lanes)
+        ]
         while len(self.envs) < max(map(len, shards)):
             self.envs.append(make_env(self._settings))
         try:
@@ -79,7 +85,8 @@ class LocalSampler:
         seeds = np.random.default_rng(key).integers(2**31, size=batch.size)[groups].tolist()
         entries, is_rqmc = self.policy.head.entries, settings.sampling == "rqmc"
         noise = Noise(key, places, batch.size, entries, is_rqmc)
-        lanes, live = _Lanes(self.policy, places, batch.explore), list(range(len(places)))
+        lanes = _Lanes(self.policy, self._lanes, places, batch.explore)
+        live = list(range(len(places)))
 
         steps: list[Any] = [self.envs[slot].reset(seed=seeds[slot]) for slot in live]
         seen = layout.stack([step[0] for step in steps])
@@ -115,11 +122,11 @@ class LocalSampler:
 class _Lanes:
     """Acts for the live episodes of a shard, each in its own row of a full forward pass."""
 
-    def __init__(self, policy: Policy, places: range, explore: bool) -> None:
-        self._policy, self._lanes = policy, np.array(places) % LANES
-        self._rows = np.zeros((LANES, policy.layouts.observation.width), np.float32)
-        self._uniforms = np.full((LANES, policy.head.entries), 0.5) if explore else None
-        self._allowed = np.ones((LANES, policy.head.outputs), bool) if policy.layouts.mask else None
+    def __init__(self, policy: Policy, count: int, places: range, explore: bool) -> None:
+        self._policy, self._lanes = policy, np.array(places) % count
+        self._rows = np.zeros((count, policy.layouts.observation.width), np.float32)
+        self._uniforms = np.full((count, policy.head.entries), 0.5) if explore else None
+        self._allowed = np.ones((count, policy.head.outputs), bool) if policy.layouts.mask else None
 
     def act(
         self, live: list[int], rows: Array, uniforms: Array | None, allowed: Array | None

@@ -70,6 +70,8 @@ def _section(run: Results, name: str, colour: str) -> dict[str, Any]:
 
 
 def _figure(value: Any) -> str:
+    if isinstance(value, list):
+        value = f"[{', '.join(map(_figure, value[:LONGEST_TEXT]))}]"
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
     text = "" if value is None else f"{value:,}" if type(value) is int else str(value)

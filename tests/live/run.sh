@@ -16,4 +16,6 @@ dockerd --data-root "$LIVE/docker" >"$LIVE/dockerd.log" 2>&1 &
 trap 'kill $!; wait' EXIT
 timeout 120 sh -c 'until docker info >/dev/null 2>&1; do sleep 1; done'
 docker image inspect pgkq-base >/dev/null 2>&1 || tar -C "$LIVE/base" -c . | docker import - pgkq-base
+docker ps --all --quiet | xargs -r docker rm --force >/dev/null  # from an interrupted run
+docker volume prune --force >/dev/null
 pytest --timeout 1800 "$@"

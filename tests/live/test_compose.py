@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.live.engine import compose, inspect, run, write_project
+from tests.live.engine import PACKAGES, compose, inspect, run, write_project
 from tests.support.runs import ROOT, outcome, progress, records, wait_until
 from tests.support.web import scripted
 
@@ -120,6 +120,21 @@ def test_a_mistake_ends_it_before_anything_starts(project, variables, cause):
     assert done.returncode
     assert cause in done.stdout
     assert not project("ps", "--quiet").stdout.strip()
+
+
+def test_a_plain_up_in_a_fresh_clone_builds_the_image_and_trains_the_demo(image):
+    files = run("git", "ls-files", cwd=ROOT).stdout.splitlines()
+    for name in files:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, name)
+    run("chown", "-R", "1000:1000", ".")
+    run("docker", "rmi", "--no-prune", image)
+    variables = {"PGKQ_BASE": "pgkq-base", "DOCKER_BUILDKIT": "0", "PGKQ_ITERATIONS": "3"}
+    done = compose("up", folder=Path.cwd(), **variables, **PACKAGES)
+    assert learner_exit() == 0, done.stdout
+    compose("down", "--volumes", folder=Path.cwd())
+    assert len(progress("runs/compose")) == 3
+    assert Path("runs/compose/report.html").stat().st_uid == 1000
 
 
 def test_the_profile_serves_the_rating_page_on_loopback(project):

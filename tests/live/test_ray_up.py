@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ def cluster(image, tmp_path, monkeypatch):
         run(*start, *mount, "--name", name, image, "-c", BOOT)
     addresses = [inspect(name, ".NetworkSettings.IPAddress") for name in names]
     text = (ROOT / "deploy/machines.yaml").read_text().replace("ssh_user: pgkq", "ssh_user: root")
+    text = text.replace("~/.ssh", f"{tmp_path}/.ssh")  # ssh takes no notice of $HOME
     for last, address in enumerate(addresses, 10):
         text = text.replace(f"192.0.2.{last}", address)
     Path("cluster.yaml").write_text(text)
@@ -47,6 +49,7 @@ def cluster(image, tmp_path, monkeypatch):
 
 
 def raylets(name):
+    time.sleep(1)
     return run("docker", "exec", name, "pgrep", "raylet", check=False).stdout.split()
 
 
@@ -55,7 +58,7 @@ def test_a_cluster_trains_through_lost_connections_and_workers_and_leaves_its_mi
     project = write_project("project")
     (project / "score.py").write_text(SCORE)
     run("ray", "up", "--yes", "--disable-usage-stats", file, cwd=ROOT)
-    wait_until(lambda: raylets("worker-1") and raylets("worker-2"), 600)
+    wait_until(lambda: raylets("worker-1") and raylets("worker-2"), 200)
     listening = run("docker", "exec", "head", "cat", "/proc/net/tcp", "/proc/net/tcp6").stdout
     assert f":{8265:04X} " not in listening
     stranger = ["docker", "exec", "--env", "RAY_AUTH_TOKEN=wrong", "--env", "RAY_AUTH_TOKEN_PATH="]

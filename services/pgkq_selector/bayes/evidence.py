@@ -31,6 +31,7 @@ class Sample:
     summaries: Tensor  # [n, width], of the episode that each belongs to
     is_last: Tensor  # [n]: only an observation with the last step sees the whole-episode part
     targets: Tensor  # [n], standardised
+    episode_steps: float = 1.0  # on average
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,10 @@ class Prior:
     input in any role, and of its own. So evidence about one column informs those like it.
     """
 
-    def __init__(self, columns: Columns, summary_width: int) -> None:
+    def __init__(self, columns: Columns, summary_width: int, episode_steps: float = 1.0) -> None:
+        # A summary tells nearly all about a short episode, and little about a long one.
+        length = float(np.clip(np.log(episode_steps / 10), 0, 3))
+        self._rbf_mean = -1 - length
         role, inputs = columns.role, columns.inputs
         kind = role * SHAPES + columns.shape
         effects = [  # how many there are, which one each column has, and their spread
@@ -68,7 +72,7 @@ class Prior:
         self._rates = slice(starts[-1], starts[-1] + summary_width)
         spreads = [np.full(count, spread) for count, _, spread in effects]
         # Then each of the RBF's rates, and the four effects that `__call__` names.
-        spreads += [np.full(summary_width, 1.0), np.array([3.0, 2.5, 1.0, 2.5])]
+        spreads += [np.full(summary_width, 1 + length / 3), np.array([3.0, 2.5, 1.0, 2.5])]
         self._spreads = torch.as_tensor(np.concatenate(spreads))
         self.size = len(self._spreads)
 
@@ -91,7 +95,7 @@ class Prior:
         of_whole_episodes, of_rbf, of_rates, of_noise = effects[-4:]
         logs = self._means + effects[self._places].sum(0) + self._is_whole * of_whole_episodes
         rates = ((self._rate_mean + of_rates + effects[self._rates]) / 2).exp()
-        rbf_variance = (of_whole_episodes + of_rbf - 1).exp()
+        rbf_variance = (of_whole_episodes + of_rbf + self._rbf_mean).exp()
         return logs.exp(), rbf_variance, rates, NOISE_FLOOR + (of_noise - 3).exp()
 
 
@@ -117,7 +121,7 @@ def fit_kernel(
     sample: Sample, columns: Columns, belief: Array | None, rng: np.random.Generator
 ) -> tuple[Kernel, Array]:
     """Improve a belief, [2, size] means and log spreads, and return its kernel with it."""
-    prior = Prior(columns, sample.summaries.shape[1])
+    prior = Prior(columns, sample.summaries.shape[1], sample.episode_steps)
     steps = STEPS * (2 if belief is None else 1)
     if belief is None:
         belief = np.stack([np.zeros(prior.size), np.full(prior.size, -0.3)])

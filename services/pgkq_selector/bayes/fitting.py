@@ -114,7 +114,8 @@ def fit(
     last = torch.as_tensor(is_last[judging]).double()
     steps = _pooled_steps(features, traces, observed, owners, judging)
     rows = torch.cat([steps, additive[owners[judging]] * last[:, None]], 1)
-    sample = Sample(rows, scaled[owners[judging]].double(), last, targets[judging])
+    length = sum(counts) / len(traces)
+    sample = Sample(rows, scaled[owners[judging]].double(), last, targets[judging], length)
     kernel, belief = fit_kernel(
         sample, features.columns(), previous.belief if previous else None, rng
     )
