@@ -7,8 +7,7 @@ from pgkq_selector.bayes.acquisition import DECAY, GradientError, gradient_map
 from pgkq_selector.bayes.evidence import Sample, log_evidence
 from pgkq_selector.bayes.features import summaries
 from pgkq_selector.bayes.model import RewardModel
-from pgkq_selector.estimate import estimate
-from pgkq_selector.hazards import wildness
+from pgkq_selector.estimate import estimate, wildness
 from pgkq_selector.method import Trace
 
 

@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from pgkq_actors.policy import weights_of
-from pgkq_actors.rollout import LocalSampler, Shard
-from pgkq_learner.learner import Learner
+from pgkq_actors import rollout
+from pgkq_learner.learner import joined
 from pgkq_learner.losses import vpg_loss
+from pgkq_learner.on_policy import OnPolicyLearner
 from pgkq_protos.selection import Candidate
 from pgkq_protos.settings import LearnerSettings
 from pgkq_selector.deep_kernel import DeepKernelGP, return_coefficients, reward_coefficients
@@ -70,12 +71,12 @@ def first_gradient(method, paid):
         env=POINT, method=method, algo="vpg", episodes=12, paid_per_batch=paid, gamma=GAMMA,
         discount_steps=True,
     )  # fmt: skip
-    sampler = LocalSampler(settings)
-    learner = Learner(sampler.policy.layouts, settings)
+    sampler = rollout.LocalSampler(settings)
+    learner = OnPolicyLearner(sampler.policy.layouts, settings)
     learner.critic.scale.fill_(30)
-    rollouts = sampler.sample(weights_of(learner.policy), [Shard("test", 0, 1, 0, 12)])
-    learner.observe(rollouts)
-    episodes = [rollout.episode for rollout in rollouts]
+    rollouts = sampler.sample(weights_of(learner.policy), rollout.Batch("test", 0, 1, 12))
+    episodes = [each.episode for each in rollouts]
+    learner.observe(rollouts, list(map(Candidate, episodes)))
     traces = {e.id: Trace(e.id, e.observations, e.actions, e.terminated) for e in episodes}
     batch = Batch(
         1, list(map(Candidate, episodes)), list(traces.values()), np.random.default_rng(0)
@@ -90,8 +91,9 @@ def first_gradient(method, paid):
     ]
     scores = [Score(e.id, distance(e).sum(), distance(e).astype(float)) for e in chosen]
     credits = selector.weigh(batch, scores, scores).credits
-    table = learner.table(credits, undiscounted=False)
-    log_probs = learner.policy.log_prob(table.inputs[:, :-1], table.draws)
+    table, inputs = learner.table(credits, undiscounted=False)
+    draws = {each.episode.id: each.draws for each in rollouts}
+    log_probs = learner.policy.log_prob(inputs[:, :-1], joined(draws[c.episode_id] for c in credits))
     vpg_loss(log_probs, torch.tensor(table.advantages), torch.tensor(table.weights)).backward()
     return torch.cat([p.grad.flatten() for p in learner.policy.parameters()]), credits
 
