@@ -18,12 +18,23 @@ from benchmarks import (
     rqmc,
     sac,
     sobolev,
+    speed,
     summary,
 )
 from benchmarks.curves import run_all
+from benchmarks.speed import growth, interfaces, peers
 from benchmarks.tasks import SUITE
 
 SEEDS = range(3)
+SPEED_PARTS = {
+    "sampling": peers.sampling,
+    "training": peers.training,
+    "slow-reward": peers.slow_reward,
+    "interfaces": interfaces.ways_in,
+    "rewards": interfaces.reward_transports,
+    "sizes": interfaces.sizes,
+    "growth": growth.report,
+}
 processes = click.option("--processes", default=2, show_default=True)
 
 
@@ -108,6 +119,13 @@ def run_sac(processes: int) -> None:
 @main.command("capacity", help=capacity.__doc__)
 def run_capacity() -> None:
     print(capacity.report())
+
+
+@main.command("speed", help=speed.__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(SPEED_PARTS))
+def run_speed(parts: tuple[str, ...]) -> None:
+    for part in parts or SPEED_PARTS:
+        print(SPEED_PARTS[part](), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

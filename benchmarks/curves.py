@@ -24,6 +24,10 @@ class Point(NamedTuple):
     true_return: float
 
 
+def has_reached(points: list[Point], target: float) -> bool:
+    return bool(np.mean([point.true_return for point in points[-WINDOW:]]) >= target)
+
+
 def load(path: Path) -> np.ndarray:
     """Return a record array with Point's fields."""
     return np.genfromtxt(path, delimiter=",", names=True, ndmin=1)

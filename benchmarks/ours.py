@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 import pgkq
-from benchmarks.curves import WINDOW, Point
+from benchmarks.curves import Point, has_reached
 from benchmarks.tasks import Step, Task
 from pgkq_learner.checkpoint import Progress
 from pgkq_protos.v1 import reward_pb2 as pb
@@ -98,10 +98,7 @@ def train(
         seconds = time.process_time() - began
         points.append(Point(paid, progress.episodes, progress.env_steps, seconds, mean))
         log.append(progress)
-        if (
-            progress.env_steps >= max_steps
-            or np.mean([p.true_return for p in points[-WINDOW:]]) >= until
-        ):
+        if progress.env_steps >= max_steps or has_reached(points, until):
             raise _Enough
 
     with oracle.serving() as address, tempfile.TemporaryDirectory() as folder, suppress(_Enough):

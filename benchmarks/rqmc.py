@@ -54,7 +54,7 @@ def evaluation_report() -> str:
     return table(["N", *(f"{2**p:,}" for p in POWERS["LQR"])], rows)
 
 
-ITERATIONS, EPISODES, RATES = 60, 16, (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+ITERATIONS, EPISODES, RATES = 60, 16, (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0)
 
 
 def _curve(sampling: str, baseline: str, optimiser: str, rate: float, seed: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
-from benchmarks.curves import RESULTS, Point, final_return, load_or_run
+from benchmarks.curves import RESULTS, Point, final_return, has_reached, load_or_run
 from benchmarks.tasks import SUITE, Step, Task
 
 STEPS_PER_POINT = 2_000
@@ -79,10 +79,11 @@ class Credit(gym.Wrapper):
 
 
 class Recorder(BaseCallback):
-    """Keeps the curve."""
+    """Keeps the curve, and ends the run at a return of `until`."""
 
-    def __init__(self, steps_per_point: int = STEPS_PER_POINT) -> None:
+    def __init__(self, steps_per_point: int = STEPS_PER_POINT, until: float = np.inf) -> None:
         super().__init__()
+        self._until = until
         self.points: list[Point] = []
         self._returns: list[float] = []
         self._paid, self._started, self._spacing = 0, time.process_time(), steps_per_point
@@ -95,6 +96,7 @@ class Recorder(BaseCallback):
             seconds, mean = time.process_time() - self._started, float(np.mean(self._returns))
             self.points.append(Point(self._paid, self._paid, self.num_timesteps, seconds, mean))
             self._returns = []
+            return not has_reached(self.points, self._until)
         return True
 
 
@@ -120,7 +122,7 @@ class Settler(BaseCallback):
         buffer.compute_returns_and_advantage(self.locals["values"], self.locals["dones"])
 
 
-def train(task: Task, settings: str, credit: str, seed: int) -> list[Point]:
+def train(task: Task, settings: str, credit: str, seed: int, until: float = np.inf) -> list[Point]:
     torch.set_num_threads(1)
     torch.distributions.Distribution.set_default_validate_args(False)
     options = dict(ZOO[task.family]) if settings == "zoo" else {}
@@ -131,7 +133,7 @@ def train(task: Task, settings: str, credit: str, seed: int) -> list[Point]:
     env: VecEnv = DummyVecEnv([lambda: Credit(task, credit, seed)] * options.pop("n_envs", 1))
     if options.pop("normalize", False):
         env = VecNormalize(env, gamma=options.get("gamma", 0.99))
-    recorder = Recorder()
+    recorder = Recorder(until=until)
     model = PPO("MlpPolicy", env, seed=seed, device="cpu", **options)
     model.learn(task.sb3_steps, [recorder, Settler()])
     return recorder.points

@@ -132,9 +132,12 @@ def test_the_evidence_and_its_slope_match_a_multivariate_normal():
     near = (
         torch.exp(-(((ends[:, None] - ends) * rates) ** 2).sum(2) / 2) * is_last * is_last[:, None]
     )
+    rows[:, 2] *= is_last
     gram = rows @ variances.diag() @ rows.T + scale * near + noise * torch.eye(5)
     exact = torch.distributions.MultivariateNormal(torch.zeros(5).double(), gram).log_prob(targets)
-    ours = log_evidence(Sample(rows, ends, is_last, targets), variances, scale, rates, noise)
+    last = is_last.nonzero()[:, 0]
+    sample = Sample(rows[:, :2], last, rows[last, 2:], ends[last], targets)
+    ours = log_evidence(sample, variances, scale, rates, noise)
     assert ours.item() - 2.5 * np.log(2 * np.pi) == pytest.approx(exact.item())
     torch.testing.assert_close(
         *(torch.autograd.grad(v, weights, retain_graph=True) for v in (ours, exact))

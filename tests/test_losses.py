@@ -5,7 +5,7 @@ from gymnasium.spaces import Box
 from torch import tensor
 
 from pgkq_actors.networks import Normaliser
-from pgkq_learner.losses import advantages, bonus_advantages, ppo_loss, vpg_loss
+from pgkq_learner.losses import advantages, bonus_advantages, ppo_bounds, ppo_loss, vpg_loss
 from pgkq_learner.terms import Experience, Objective, tabulate
 from pgkq_protos.layout import Layout
 from pgkq_protos.selection import Credit
@@ -20,7 +20,8 @@ def test_vpg_gradient_is_minus_weight_times_advantage():
 def test_ppo_gradient_stops_only_where_the_ratio_has_gone_far_enough():
     log_ratios = tensor([1.1, 1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
     weights = tensor([0.1, 0.2, 0.3, 0.15, 0.25])
-    ppo_loss(log_ratios, tensor([2.0, 2, -2, 2, -2]), weights, clip=0.2).backward()
+    gains = weights * tensor([2.0, 2, -2, 2, -2])
+    ppo_loss(log_ratios, gains, *ppo_bounds(gains, clip=0.2)).backward()
     # -weight * ratio * advantage, or 0 where the clip holds.
     torch.testing.assert_close(log_ratios.grad, tensor([-0.22, 0, 0.9, -0.15, 0]))
 

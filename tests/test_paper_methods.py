@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from pgkq_actors.policy import weights_of
 from pgkq_actors import rollout
+from pgkq_actors.policy import weights_of
 from pgkq_learner.learner import joined
 from pgkq_learner.losses import vpg_loss
 from pgkq_learner.on_policy import OnPolicyLearner
@@ -93,7 +93,9 @@ def first_gradient(method, paid):
     credits = selector.weigh(batch, scores, scores).credits
     table, inputs = learner.table(credits, undiscounted=False)
     draws = {each.episode.id: each.draws for each in rollouts}
-    log_probs = learner.policy.log_prob(inputs[:, :-1], joined(draws[c.episode_id] for c in credits))
+    log_probs = learner.policy.log_prob(
+        inputs[:, :-1], joined(draws[c.episode_id] for c in credits)
+    )
     vpg_loss(log_probs, torch.tensor(table.advantages), torch.tensor(table.weights)).backward()
     return torch.cat([p.grad.flatten() for p in learner.policy.parameters()]), credits
 

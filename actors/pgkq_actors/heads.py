@@ -4,11 +4,13 @@ Every draw is an inverse CDF of uniform numbers, one for each entry of the actio
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Normal
+from torch.nn.functional import mse_loss
 
 from pgkq_protos.errors import PgkqError
 from pgkq_protos.layout import Layouts
@@ -51,27 +53,35 @@ class GaussianHead(nn.Module):
         )
 
     def moments(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the means and the log deviations."""
         if self.log_std is not None:
-            return outputs, self.log_std.exp()
-        return outputs[:, : self.entries], outputs[:, self.entries :].clamp(-10, 2).exp()
+            return outputs, self.log_std
+        return outputs[:, : self.entries], outputs[:, self.entries :].clamp(-10, 2)
 
     def draw(self, outputs: Tensor, uniforms: Tensor | None, allowed: Tensor | None) -> Tensor:
-        mean, spread = self.moments(outputs)
-        return mean if uniforms is None else mean + spread * torch.special.ndtri(uniforms).float()
+        mean, log_std = self.moments(outputs)
+        if uniforms is None:
+            return mean
+        return mean.addcmul(log_std.exp(), torch.special.ndtri(uniforms).float())
 
     def action(self, draws: Tensor) -> Tensor:
-        actions = (self.centre + self.radius * draws).clamp(self.low, self.high)
+        actions = self.centre.addcmul(self.radius, draws).clamp(self.low, self.high)
         return actions.round() if self._whole else actions
 
     def distribution(self, outputs: Tensor, draws: Tensor) -> Normal:
-        return Normal(*self.moments(outputs), validate_args=False)
+        mean, log_std = self.moments(outputs)
+        return Normal(mean, log_std.exp(), validate_args=False)
 
     def log_prob(self, outputs: Tensor, draws: Tensor) -> Tensor:
-        return self.distribution(outputs, draws).log_prob(draws).sum(-1)
+        """As the distribution's, in a third of the operations."""
+        mean, log_std = self.moments(outputs)
+        squares = mse_loss(mean, draws, reduction="none")
+        constant = log_std.sum(-1) + self.entries * math.log(2 * math.pi) / 2
+        return torch.linalg.vecdot(squares, (-2 * log_std).exp() / -2) - constant
 
     def excess(self, outputs: Tensor, draws: Tensor) -> Tensor:
         """Return the squared overshoot of means past the bounds, where no gradient reaches."""
-        return (outputs[:, : self.entries].abs() - self.reach).relu().square().sum()
+        return _overshoot(self.moments(outputs)[0], self.reach)
 
 
 class SquashedHead(GaussianHead):
@@ -87,10 +97,10 @@ class SquashedHead(GaussianHead):
 
     def squashed(self, outputs: Tensor, normals: Tensor) -> tuple[Tensor, Tensor]:
         """Return actions in [-1, 1] and their log densities, for normals [..., rows, entries]."""
-        mean, spread = self.moments(outputs)
-        draws = mean + spread * normals
+        mean, log_std = self.moments(outputs)
+        draws = mean + log_std.exp() * normals
         log_slopes = 2 * (math.log(2) - draws - nn.functional.softplus(-2 * draws))
-        log_densities = -(normals.square() + math.log(2 * math.pi)) / 2 - spread.log()
+        log_densities = -(normals.square() + math.log(2 * math.pi)) / 2 - log_std
         return draws.tanh(), (log_densities - log_slopes).sum(-1)
 
 
@@ -149,11 +159,15 @@ class ChoiceHead(nn.Module):
 
         Chance spent on forbidden choices counts too, so that the policy learns its mask.
         """
-        excess = (outputs.abs() - 4).relu().square().sum()
+        excess = _overshoot(outputs, 4)
         if (allowed := self._allowed(draws)) is None:
             return excess
         whole, part = (self._logits(outputs, mask).logsumexp(-1) for mask in (None, allowed))
         return excess + (whole - part).sum()
+
+
+def _overshoot(values: Tensor, reach: Any) -> Tensor:
+    return mse_loss(values, values.detach().clamp(-reach, reach), reduction="sum")
 
 
 Head = GaussianHead | ChoiceHead

@@ -77,8 +77,8 @@ class Network(nn.Module):
         self.encoder = encoder
 
     def features(self, inputs: Tensor) -> Tensor:
-        hidden = torch.addmm(self.first_bias, self.encoder.forward(inputs), self.first).tanh()
-        return torch.addmm(self.second_bias, hidden, self.second).tanh()
+        hidden = torch.addmm(self.first_bias, self.encoder.forward(inputs), self.first).tanh_()
+        return torch.addmm(self.second_bias, hidden, self.second).tanh_()
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.addmm(self.last_bias, self.features(inputs), self.last)
@@ -90,6 +90,8 @@ class Normaliser(nn.Module):
     count: Tensor
     mean: Tensor
     variance: Tensor
+    shift: Tensor
+    gain: Tensor
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
@@ -97,6 +99,8 @@ class Normaliser(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(layout.width, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(layout.width, dtype=torch.float64))
+        self._derive()
+        self.register_load_state_dict_post_hook(Normaliser._derive)
 
     def update(self, rows: Array) -> None:
         means = rows.mean(axis=0, dtype=np.float64)
@@ -109,9 +113,11 @@ class Normaliser(nn.Module):
         self.variance += share * (torch.as_tensor(variances) - self.variance)
         self.variance += share * (1 - share) * gap.square()
         self.mean += share * gap
+        self._derive()
 
-    def gain(self) -> Tensor:
-        return (self.variance + 1e-8).rsqrt().float()
+    def _derive(self, *_: object) -> None:
+        self.register_buffer("shift", self.mean.float(), persistent=False)
+        self.register_buffer("gain", (self.variance + 1e-8).rsqrt().float(), persistent=False)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return (rows - self.mean.float()).mul_(self.gain()).clamp_(-10, 10)
+        return (rows - self.shift).mul_(self.gain).clamp_(-10, 10)

@@ -1,6 +1,7 @@
 """The one rollout function. The environment's rewards are dropped here, unread."""
 
 import math
+import time
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,10 +20,11 @@ from pgkq_protos.errors import PgkqError, describe
 from pgkq_protos.masks import allowed, layouts_of, mask_of
 from pgkq_protos.settings import RolloutSettings
 
-# A forward pass always has this many rows, and an episode always the same one. Its rounding
-# errors, and so the episode, then don't depend on how the batch was shared out.
-LANES = 16
+# A batch's forward passes all have the same number of rows, and an episode always the same one.
+# Its rounding errors, and so the episode, then don't depend on how the batch was shared out.
+LANES = 64
 LANE_NUMBERS = 2**16  # wide observations get fewer lanes, since an empty one costs as much
+MAKING_SECONDS, FEWEST_ENVS = 1.0, 16  # an environment that is slow to make is likely large
 
 
 @dataclass(frozen=True)
@@ -57,18 +59,16 @@ class LocalSampler:
         self.envs: list[Env] = [make_env(settings)]
         self.policy = Policy(layouts_of(self.envs[0]), settings)
         self._lanes = min(max(LANE_NUMBERS // self.policy.layouts.observation.width, 1), LANES)
+        self._making_seconds = 0.0
 
     def sample(
         self, weights: Weights, batch: Batch, shards: list[range] | None = None
     ) -> list[Rollout]:
         load_weights(self.policy, weights)
-        shards = [
-            shard[start : start + self._lanes]
-            for shard in shards or batch.shards()
-            for start in range(0, len(shard), self._lanes)
-        ]
-        while len(self.envs) < max(map(len, shards)):
-            self.envs.append(make_env(self._settings))
+        shards = shards or batch.shards()
+        self._make_envs(min(max(map(len, shards)), self._lanes))
+        count = len(self.envs)
+        shards = [s[start : start + count] for s in shards for start in range(0, len(s), count)]
         try:
             return [rollout for places in shards for rollout in self._roll_out(batch, places)]
         except Exception as error:
@@ -78,6 +78,14 @@ class LocalSampler:
         for env in self.envs:
             env.close()
 
+    def _make_envs(self, count: int) -> None:
+        while len(self.envs) < count:
+            if len(self.envs) >= FEWEST_ENVS and self._making_seconds > MAKING_SECONDS:
+                break
+            began = time.monotonic()
+            self.envs.append(make_env(self._settings))
+            self._making_seconds += time.monotonic() - began
+
     def _roll_out(self, batch: Batch, places: range) -> list[Rollout]:
         settings, layout = self._settings, self.policy.layouts.observation
         key = [batch.seed, batch.iteration, batch.evaluation]
@@ -85,7 +93,7 @@ class LocalSampler:
         seeds = np.random.default_rng(key).integers(2**31, size=batch.size)[groups].tolist()
         entries, is_rqmc = self.policy.head.entries, settings.sampling == "rqmc"
         noise = Noise(key, places, batch.size, entries, is_rqmc)
-        lanes = _Lanes(self.policy, self._lanes, places, batch.explore)
+        lanes = _Lanes(self.policy, min(self._lanes, batch.size), places, batch.explore)
         live = list(range(len(places)))
 
         steps: list[Any] = [self.envs[slot].reset(seed=seeds[slot]) for slot in live]
@@ -98,8 +106,9 @@ class LocalSampler:
                 raise PgkqError(
                     f"it gave an observation with NaN or infinity after reset seed {seed}"
                 )
-            going = [not any(step[2:4]) for step in steps]  # a reset has neither ending
-            if not all(going):
+            if len(tape) and any(step[2] or step[3] for step in steps):
+                going = [not (step[2] or step[3]) for step in steps]
+                tape.end(live, steps)
                 live, steps = (list(compress(items, going)) for items in (live, steps))
                 if not live:
                     return list(map(partial(_named, batch), places, tape.rollouts()))

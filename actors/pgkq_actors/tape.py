@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -43,14 +44,18 @@ class Tape:
             raise PgkqError(oversize(len(self)))
         if len(self) > MAX_STEPS:
             raise PgkqError(f"an episode ran past {MAX_STEPS:,} steps: set --max-episode-steps")
-        for slot, (_, _, terminated, _, info) in zip(live, steps, strict=True):
+        for key in self._info[0]:
+            for slot, step in zip(live, steps, strict=True):
+                self._info[slot][key].append(copy.deepcopy(step[4].get(key)))
+
+    def end(self, live: list[int], steps: Any) -> None:
+        """Note how episodes have ended, after a step in which some did."""
+        for slot, (_, _, terminated, _, _) in zip(live, steps, strict=True):
             self._terminated[slot] = terminated
-            for key, values in self._info[slot].items():
-                values.append(copy.deepcopy(info.get(key)))
 
     def rollouts(self) -> list[Rollout]:
         """Return the episodes, as yet without ids."""
-        slots = np.concatenate(self._slots)
+        slots = np.fromiter(chain.from_iterable(self._slots), np.int16)  # sorts in linear time
         draws = _by_slot(self._draws, slots[len(self._seeds) :])
         actions = _by_slot(self._actions, slots[len(self._seeds) :])
         parts = {p: _by_slot([seen[p] for seen in self._seen], slots) for p in self._seen[0]}
@@ -64,5 +69,5 @@ class Tape:
 
 
 def _by_slot(blocks: list[Array], slots: Array) -> list[Array]:
-    rows = np.concatenate(blocks)[np.argsort(slots, kind="stable")]
+    rows = np.concatenate(blocks).take(np.argsort(slots, kind="stable"), axis=0)
     return np.split(rows, np.cumsum(np.bincount(slots))[:-1])

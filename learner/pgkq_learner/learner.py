@@ -14,6 +14,7 @@ from pgkq_actors.networks import Network
 from pgkq_actors.policy import Policy, load_weights, weights_of
 from pgkq_actors.tape import Rollout
 from pgkq_learner.sketch import score_sketch
+from pgkq_protos.descent import Adam, Optimiser
 from pgkq_protos.episode import Array
 from pgkq_protos.layout import Layouts
 from pgkq_protos.selection import Candidate, Credit, Selection
@@ -44,7 +45,7 @@ class Learner(ABC):
     def __init__(self, layouts: Layouts, settings: LearnerSettings) -> None:
         self._settings, self._layout = settings, layouts.observation
         self.policy = Policy(layouts, settings, settings.seed).to(settings.device)
-        self._optimisers: list[torch.optim.Optimizer] = []
+        self._optimisers: list[Optimiser] = []
         network = self.policy.network
         if not isinstance(network, Network):
             # The last layer of a user's module is unknown, so random features stand in for it.
@@ -89,51 +90,36 @@ class Learner(ABC):
             return replace(credit, rewards=credit.rewards + known)
         return replace(credit, bonus=credit.bonus + float(known[0]))
 
-    def _policy_optimiser(self) -> torch.optim.Optimizer:
-        """Return one with the network's parameters in a group, and the head's in another."""
-        settings, parts = self._settings, (self.policy.network, self.policy.head)
-        groups = [{"params": [p for p in part.parameters() if p.requires_grad]} for part in parts]
-        if settings.optimiser == "adam":
-            return torch.optim.Adam(groups, settings.step_size, eps=1e-6, fused=True)
-        is_nesterov = settings.optimiser == "nesterov"
-        return torch.optim.SGD(groups, settings.step_size, 0.9 * is_nesterov, nesterov=is_nesterov)
+    def _policy_optimisers(self) -> list[Optimiser]:
+        """Return one for the network, and one for the head."""
+        kind, rate = self._settings.optimiser, self._settings.step_size
+        parts = self.policy.network.parameters(), self.policy.head.parameters()
+        if kind == "adam":
+            return [Adam(part, rate, eps=1e-6) for part in parts]
+        return [Optimiser(part, rate, momentum=0.9 * (kind == "nesterov")) for part in parts]
+
+    def _moments(self) -> list[dict[str, Tensor]]:
+        return [
+            {name: values[index] for name, values in optimiser.moments.items()}
+            for optimiser in self._optimisers
+            for index in range(len(optimiser.parameters))
+        ]
 
     def state(self) -> State:
-        moments, first = dict[int, State](), 0
-        for optimiser in self._optimisers:
-            moments |= {first + i: entry for i, entry in optimiser.state_dict()["state"].items()}
-            first += _size(optimiser)
         return {
             "policy": weights_of(self.policy),
             "critic": weights_of(self.critic),
-            "adam": moments,
+            "adam": dict(enumerate(self._moments())),
         }
 
     def restore(self, state: State) -> None:
         load_weights(self.policy, state["policy"])
         load_weights(self.critic, state["critic"])
-        first = 0
-        for optimiser in self._optimisers:
-            moments = {
-                int(index) - first: {name: torch.tensor(value) for name, value in entry.items()}
-                for index, entry in state["adam"].items()
-                if 0 <= int(index) - first < _size(optimiser)
-            }
-            optimiser.load_state_dict({**optimiser.state_dict(), "state": moments})
-            first += _size(optimiser)
-
-
-def _size(optimiser: torch.optim.Optimizer) -> int:
-    return sum(len(group["params"]) for group in optimiser.param_groups)
+        moments = self._moments()
+        for index, entry in state["adam"].items():
+            for name, value in entry.items():
+                moments[int(index)][name].copy_(torch.as_tensor(value))
 
 
 def joined(parts: Iterable[Array]) -> Tensor:
     return torch.as_tensor(np.concatenate(list(parts)))
-
-
-def descend(loss: Tensor, *optimisers: torch.optim.Optimizer) -> None:
-    for optimiser in optimisers:
-        optimiser.zero_grad()
-    loss.backward()
-    for optimiser in optimisers:
-        optimiser.step()

@@ -1,10 +1,14 @@
 """Advantages and losses. Arrays in, arrays out."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from pgkq_protos.episode import Array, summed_to_end
+
+MAX_LOG_RATIO = 20.0
 
 
 def advantages(rewards: Array, values: Array, gamma: float, trace_decay: float) -> Array:
@@ -56,11 +60,15 @@ def vpg_loss(log_probs: Tensor, advantage: Tensor, weights: Tensor) -> Tensor:
     return -(weights * advantage * log_probs).sum()
 
 
-def ppo_loss(log_ratios: Tensor, advantage: Tensor, weights: Tensor, clip: float) -> Tensor:
-    """Return -sum_t w_t min(rho_t A_t, clip(rho_t) A_t), over steps [rows]."""
-    ratios = log_ratios.clamp(max=20).exp()
-    clipped = ratios.clamp(1 - clip, 1 + clip)
-    return -(weights * torch.minimum(ratios * advantage, clipped * advantage)).sum()
+def ppo_bounds(advantage: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+    """Return the lowest and highest log ratio at which each step still has a gradient."""
+    lowest = torch.where(advantage < 0, math.log1p(-clip), -math.inf)
+    return lowest, torch.where(advantage > 0, math.log1p(clip), MAX_LOG_RATIO)
+
+
+def ppo_loss(log_ratios: Tensor, gains: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
+    """Return -sum_t w_t min(rho_t A_t, clip(rho_t) A_t), given the gains w_t A_t of steps [rows]."""
+    return -(log_ratios.clamp(lowest, highest).exp() @ gains)
 
 
 def weighted_moments(values: Array, weights: Array) -> tuple[float, float]:

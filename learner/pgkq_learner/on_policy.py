@@ -1,7 +1,8 @@
 """The weighted VPG or PPO update of the policy and its critic."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -9,13 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence
+from torch.nn.functional import mse_loss
 
 from pgkq_actors.heads import ChoiceHead
 from pgkq_actors.tape import Rollout
 from pgkq_learner.critic import Critic, with_time
-from pgkq_learner.learner import Learner, Pace, descend, joined
-from pgkq_learner.losses import ppo_loss, vpg_loss
+from pgkq_learner.learner import Learner, Pace, joined
+from pgkq_learner.losses import ppo_bounds, ppo_loss, vpg_loss
 from pgkq_learner.terms import Experience, Objective, Table, tabulate
+from pgkq_protos.descent import Adam, descend
 from pgkq_protos.episode import Array, Episode
 from pgkq_protos.errors import PgkqError
 from pgkq_protos.layout import Layouts
@@ -27,6 +30,7 @@ CLIP = 0.3
 CRITIC_STEP_SIZE = 4e-3
 OVERSHOOT_COST = 0.1
 MAX_MINIBATCHES, MAX_SHORTENINGS = 32, 100
+CACHE_BYTES = 2**22
 FADE = 0.5  # over this last share of the run, PPO's steps shrink to a tenth
 SPREAD_STEPS = 10  # an epoch moves a Gaussian's spread as far as this many minibatches would
 SPREAD_STEPS_FOR_DESIGNS = 25  # with one step an episode, its gradient is far less noisy
@@ -34,16 +38,13 @@ ENTROPY_FLOOR = 0.6  # of the most that there can be; it falls to nothing near t
 
 
 class Rows(NamedTuple):
-    """A table's columns, ready for the optimiser."""
+    """A table's columns, ready for the policy's update."""
 
     inputs: Tensor
     draws: Tensor
     log_probs: Tensor
     advantages: Tensor
     weights: Tensor
-    critic_inputs: Tensor
-    critic_targets: Tensor
-    critic_weights: Tensor
 
 
 class OnPolicyLearner(Learner):
@@ -60,8 +61,8 @@ class OnPolicyLearner(Learner):
         rng = np.random.default_rng([settings.seed, 1])
         self.critic = Critic(layouts.observation, settings.hidden, rng).to(settings.device)
         self._optimisers = [
-            self._policy_optimiser(),
-            torch.optim.Adam(self.critic.parameters(), CRITIC_STEP_SIZE, eps=1e-6, fused=True),
+            *self._policy_optimisers(),
+            Adam(self.critic.parameters(), CRITIC_STEP_SIZE, eps=1e-6),
         ]
         self._own_baseline, self._horizon = own_baseline, 0
         self._held: dict[str, Experience] = {}
@@ -104,8 +105,12 @@ class OnPolicyLearner(Learner):
         kl, report = None, selection.report
         left = 1 - (iteration - 1) / self._settings.last_iteration
         if selection.credits:
-            rows = self._rows(selection.credits, report.undiscounted)
-            kl = self._update(rows, iteration, left, report.confidence)
+            rows, lessons = self._rows(selection.credits, report.undiscounted)
+            # Neither update needs the other, and torch computes outside the interpreter's lock.
+            with ThreadPoolExecutor(1) as aside:
+                taught = aside.submit(self._update_critic, lessons, iteration)
+                kl = self._update_policy(rows, iteration, left, report.confidence)
+                taught.result()
         # New moments move the policy, and the small steps near the end could not bring it back.
         if self._latest and left > FADE and not report.finished:
             self.policy.normaliser.update(np.concatenate(self._latest))
@@ -139,7 +144,8 @@ class OnPolicyLearner(Learner):
         inputs, values = self._values(experiences, horizon)
         return tabulate(credits, experiences, values, objective), inputs
 
-    def _rows(self, credits: list[Credit], undiscounted: bool) -> Rows:
+    def _rows(self, credits: list[Credit], undiscounted: bool) -> tuple[Rows, list[Tensor]]:
+        """Return the policy's columns, and the critic's inputs, targets and weights."""
         table, critic_inputs = self.table(credits, undiscounted)
         experiences = [self._held[credit.episode_id] for credit in credits]
         weights = torch.as_tensor(table.weights / table.weights.mean()).float()
@@ -147,49 +153,62 @@ class OnPolicyLearner(Learner):
         if table.is_main.any():
             targets = self.critic.refit_trend(critic_inputs, table.targets, table.main_weights)
         advantages = table.standardised_advantages(centre=self._settings.baseline != "none")
-        return Rows(
+        rows = Rows(
             inputs=self.policy.inputs(joined(e.observations[:-1] for e in experiences)),
             draws=joined(e.draws for e in experiences),
             log_probs=joined(e.log_probs for e in experiences),
             advantages=torch.as_tensor(advantages).float(),
             weights=weights,
-            critic_inputs=critic_inputs,
-            critic_targets=targets,
-            critic_weights=torch.outer(
-                weights * torch.as_tensor(table.is_main), self.critic.shares()
-            ),
         )
+        shares = torch.outer(weights * torch.as_tensor(table.is_main), self.critic.shares())
+        shares *= self._minibatch_count(len(shares)) / len(shares)  # so that a sum is a mean
+        return rows, [critic_inputs, targets, shares]
 
-    def _update(self, rows: Rows, iteration: int, left: float, confidence: float) -> float:
+    def _minibatches(self, columns: list[Tensor], iteration: int) -> Iterator[tuple[Tensor, ...]]:
+        rng, size = np.random.default_rng([self._settings.seed, iteration, 3]), len(columns[0])
+        for _ in range(self._settings.epochs):
+            order, count = torch.as_tensor(rng.permutation(size)), self._minibatch_count(size)
+            # One shuffle an epoch is quicker, unless the copy is too large for the cache.
+            is_small = columns[0].nbytes < CACHE_BYTES
+            for part in [order] if is_small else order.tensor_split(count):
+                shuffled = (column.index_select(0, part) for column in columns)
+                pieces = (column.tensor_split(count if is_small else 1) for column in shuffled)
+                yield from zip(*pieces, strict=True)
+
+    def _minibatch_count(self, steps: int) -> int:
+        return min(math.ceil(steps / self._settings.minibatch), MAX_MINIBATCHES)
+
+    def _update_critic(self, columns: list[Tensor], iteration: int) -> None:
+        with self.on_device():
+            for inputs, targets, weights in self._minibatches(columns, iteration):
+                squares = mse_loss(self.critic.network(inputs), targets, reduction="none")
+                descend(squares.flatten() @ weights.flatten(), self._optimisers[2])
+
+    def _update_policy(self, rows: Rows, iteration: int, left: float, confidence: float) -> float:
         """`left` is the share of the run that is still to come."""
         settings, policy, is_ppo = self._settings, self.policy, self._settings.algo == "ppo"
-        count = min(math.ceil(len(rows.draws) / settings.minibatch), MAX_MINIBATCHES)
+        count = self._minibatch_count(len(rows.draws))
         # Standardised advantages hide how doubtful they are, and following a guess does harm.
         boldness = min(max(confidence / 0.7, 0.2), 1)
         fade = min(max(left / FADE, 0.1), 1) if is_ppo else 1.0
-        network, head = self._optimisers[0].param_groups
-        network["lr"] = settings.step_size * boldness * fade
+        network, head = self._optimisers[:2]
+        network.rate = settings.step_size * boldness * fade
         steps = SPREAD_STEPS_FOR_DESIGNS if self._horizon == 1 else SPREAD_STEPS
-        head["lr"] = network["lr"] * boldness * (max(steps / count, 1) if is_ppo else 1)
+        head.rate = network.rate * boldness * (max(steps / count, 1) if is_ppo else 1)
 
         with torch.no_grad():
             before = policy.head.distribution(policy.network(rows.inputs), rows.draws)
             start = [parameter.clone() for parameter in policy.parameters()]
-        if not is_ppo:
+        if is_ppo:
+            bounds = ppo_bounds(rows.advantages, CLIP * boldness * math.sqrt(fade))
+            columns = [*rows[:3], rows.weights * rows.advantages, *bounds]
+            floor = self._entropy_floor(rows.draws, left)
+            for minibatch in self._minibatches(columns, iteration):
+                descend(self._ppo_loss(floor, *minibatch), network, head)
+        else:
             log_probs = policy.log_prob(rows.inputs, rows.draws)
             loss = vpg_loss(log_probs, rows.advantages, rows.weights) / len(log_probs)
-            descend(loss, self._optimisers[0])
-        clip, floor = CLIP * boldness * math.sqrt(fade), self._entropy_floor(rows.draws, left)
-        rng = np.random.default_rng([settings.seed, iteration, 3])
-        for _ in range(settings.epochs):
-            order = rng.permutation(len(rows.draws))
-            for part in map(torch.as_tensor, np.array_split(order, count)):
-                minibatch = Rows(*(column.index_select(0, part) for column in rows))
-                loss = self._critic_loss(minibatch)
-                if is_ppo:
-                    descend(loss + self._ppo_loss(minibatch, clip, floor), *self._optimisers)
-                else:
-                    descend(loss, self._optimisers[1])
+            descend(loss, network, head)
         return self._held_back(rows, before, start, settings.max_kl if is_ppo else math.inf)
 
     @torch.no_grad()
@@ -215,17 +234,14 @@ class OnPolicyLearner(Learner):
         even: Distribution = head.distribution(torch.zeros(len(draws), head.outputs), draws)
         return ENTROPY_FLOOR * float(even.entropy().sum(-1).mean()) * max(left - 0.1, 0) / 0.9
 
-    def _critic_loss(self, rows: Rows) -> Tensor:
-        errors: Tensor = self.critic.network(rows.critic_inputs) - rows.critic_targets
-        return (rows.critic_weights * errors.square()).sum() / len(errors)
-
-    def _ppo_loss(self, rows: Rows, clip: float, floor: float) -> Tensor:
-        head, outputs = self.policy.head, self.policy.network(rows.inputs)
-        log_ratios = head.log_prob(outputs, rows.draws) - rows.log_probs
-        loss = ppo_loss(log_ratios, rows.advantages, rows.weights, clip)
-        loss = (loss + OVERSHOOT_COST * head.excess(outputs, rows.draws)) / len(outputs)
+    def _ppo_loss(
+        self, floor: float, inputs: Tensor, draws: Tensor, log_probs: Tensor, *terms: Tensor
+    ) -> Tensor:
+        head, outputs = self.policy.head, self.policy.network(inputs)
+        loss = ppo_loss(head.log_prob(outputs, draws) - log_probs, *terms)
+        loss = loss.add(head.excess(outputs, draws), alpha=OVERSHOOT_COST) / len(outputs)
         if floor:
-            entropy = head.distribution(outputs, rows.draws).entropy().sum(-1).mean()
+            entropy = head.distribution(outputs, draws).entropy().sum(-1).mean()
             loss = loss + (floor - entropy).relu()
         return loss
 

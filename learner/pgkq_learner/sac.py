@@ -13,8 +13,9 @@ from pgkq_actors.networks import Encoder, orthogonal
 from pgkq_actors.noise import SOBOL_DIMENSIONS, random_keys, sobol
 from pgkq_actors.tape import Rollout
 from pgkq_learner.critic import with_time
-from pgkq_learner.learner import Learner, Pace, descend, joined
+from pgkq_learner.learner import Learner, Pace, joined
 from pgkq_learner.replay import Replay
+from pgkq_protos.descent import Adam, descend
 from pgkq_protos.episode import Array
 from pgkq_protos.layout import Layout, Layouts
 from pgkq_protos.selection import Candidate, Credit, Selection
@@ -88,11 +89,11 @@ class SacLearner(Learner):
         rng = np.random.default_rng([settings.seed, 1])
         twins = TwinQ(layouts.observation, self._head.entries, 2 * settings.hidden, rng)
         self.critic = SoftCritic(twins).to(settings.device)
-        groups = [
-            {"params": list(twins.parameters()), "lr": CRITIC_STEP_SIZE},
-            {"params": [self.critic.log_temperature], "lr": TEMPERATURE_STEP_SIZE},
+        self._optimisers = [
+            *self._policy_optimisers(),
+            Adam(twins.parameters(), CRITIC_STEP_SIZE),
+            Adam([self.critic.log_temperature], TEMPERATURE_STEP_SIZE),
         ]
-        self._optimisers = [self._policy_optimiser(), torch.optim.Adam(groups, fused=True)]
         self._sample: dict[str, Candidate] = {}
         self._new_steps = self._horizon = 0
 
@@ -166,15 +167,13 @@ class SacLearner(Learner):
         shape = (settings.action_samples, rows, self._head.entries)
         normals = action_normals(rng, shape, settings.sampling == "rqmc")
         loss, entropy = self.policy_loss(steps, normals)
-        self._optimisers[0].zero_grad()
-        loss.backward(inputs=self._optimisers[0].param_groups[0]["params"])
-        self._optimisers[0].step()
+        descend(loss, self._optimisers[0])
 
         values = critic.online(self.policy.normaliser(steps.rows), steps.times, steps.actions)
         surplus = entropy + self._head.entries  # over the usual target, of -1 an entry
         descend(
             (values - targets).square().mean() + critic.log_temperature * surplus,
-            self._optimisers[1],
+            *self._optimisers[2:],
         )
         with torch.no_grad():
             for old, new in zip(

@@ -18,12 +18,16 @@ def make_env(settings: EnvSettings, **extra_kwargs: Any) -> Env:
         env = _build(settings, {**settings.env_kwargs, **extra_kwargs})
     except Exception as error:
         raise PgkqError(f"cannot make environment {settings.env}: {describe(error)}") from error
-    if type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco"):
+    _silence_mujoco(type(env.unwrapped).__module__)
+    return env
+
+
+def _silence_mujoco(source: object) -> None:
+    """MuJoCo's own handler of warnings writes MUJOCO_LOG.TXT into the user's folder."""
+    if str(source).startswith("gymnasium.envs.mujoco"):
         import mujoco
 
-        # MuJoCo's own handler writes MUJOCO_LOG.TXT into the user's folder.
         mujoco.set_mju_user_warning(lambda message: None)
-    return env
 
 
 def _build(settings: EnvSettings, kwargs: dict[str, Any]) -> Env:
@@ -31,6 +35,7 @@ def _build(settings: EnvSettings, kwargs: dict[str, Any]) -> Env:
     limit = settings.max_episode_steps
     module = load_module(source, settings.workdir) if source else None
     if module is None or (name in gym.registry and not hasattr(module, name)):
+        _silence_mujoco(name in gym.registry and gym.spec(name).entry_point)
         with warnings.catch_warnings(action="ignore"):
             return gym.make(name, max_episode_steps=limit, disable_env_checker=True, **kwargs)
     env = load_function(settings.env, settings.workdir)(**kwargs)

@@ -63,6 +63,7 @@ def observation_parts(observations: Observations) -> dict[str, Array]:
 
 def summed_to_end(values: Array, discount: float) -> Array:
     """Return y_t = sum_{u >= t} discount^(u - t) values_u along the first axis."""
-    from scipy.signal import lfilter  # slow to import, and reward workers never need it
+    from scipy.linalg.lapack import dtbtrs  # slow to import, and reward workers never need it
 
-    return np.asarray(lfilter([1.0], [1.0, -discount], values[::-1], axis=0)[::-1])
+    # y_t - discount * y_{t + 1} = values_t is a banded triangular system.
+    return dtbtrs(np.full((2, len(values)), -discount, order="F"), values, diag="U")[0]

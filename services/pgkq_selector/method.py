@@ -1,6 +1,7 @@
 """What every method of choosing and weighing episodes works with."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -22,6 +23,13 @@ class Trace:
 
     def __len__(self) -> int:
         return len(self.actions)
+
+    @cached_property
+    def summary(self) -> Array:
+        """The last state, the average state and action, the ending, and the user's features."""
+        averages = self.states[1:].mean(0), self.actions.mean(0)
+        ending = [len(self), self.terminated]
+        return np.concatenate([self.states[-1], *averages, ending, self.features])
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from pgkq_protos.episode import Array, summed_to_end
 from pgkq_selector.bayes.features import in_groups, summaries
@@ -32,16 +33,15 @@ def gradient_map(
     discounted scores-so-far, since scores are the narrower.
     """
     scores = centred_by_time(scores)
-    of_steps, probes = torch.zeros(()), []
+    of_steps, probes = torch.zeros(()), list[Tensor]()
     for group in in_groups(traces):
         steps = model.fit.features.steps(traces[group])
         so_far = np.concatenate([summed_to_end(rows[::-1], DECAY)[::-1] for rows in scores[group]])
         of_steps = of_steps + torch.as_tensor(so_far).float().T @ steps
-        probes.append(model.probes(traces[group], steps))
+        probes += model.probes(traces[group], steps).unbind()
     totals = torch.as_tensor(np.array([rows.sum(axis=0) for rows in scores], np.float64))
-    return torch.cat(
-        [of_steps, totals.T @ model.fit.episode_rows(summaries(traces))], 1
-    ), torch.cat(probes)
+    of_episodes = totals.T @ model.fit.episode_rows(summaries(traces))
+    return torch.cat([of_steps, of_episodes], 1), pad_sequence(probes, batch_first=True)
 
 
 class GradientError:
@@ -52,7 +52,7 @@ class GradientError:
     """
 
     def __init__(self, gradient: Tensor, probes: Tensor) -> None:
-        self._gradient, self._probes = gradient.clone(), probes.clone()
+        self._gradient, self._probes = gradient, probes
 
     @property
     def remaining(self) -> float:
@@ -73,5 +73,7 @@ class GradientError:
         rows = self._probes[probes] if isinstance(probes, int) else probes
         _, strengths, directions = torch.linalg.svd(rows, full_matrices=False)
         shrink = 1 - (1 + strengths.square()).rsqrt()
-        for matrix in (self._gradient, self._probes):
-            matrix -= (matrix @ directions.T * shrink) @ directions
+        self._gradient, self._probes = (
+            matrix - (matrix @ directions.T * shrink) @ directions
+            for matrix in (self._gradient, self._probes)
+        )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pgkq_protos.descent import Adam, descend
 from pgkq_protos.episode import Array
 from pgkq_selector.bayes import features as roles
 from pgkq_selector.bayes.basis import LINEAR
@@ -27,9 +28,10 @@ TEMPERING = 0.6
 class Sample:
     """Paid observations, each a single reward or a whole episode's score."""
 
-    rows: Tensor  # [n, columns]
-    summaries: Tensor  # [n, width], of the episode that each belongs to
-    is_last: Tensor  # [n]: only an observation with the last step sees the whole-episode part
+    rows: Tensor  # [n, columns], of the steps that each covers
+    ends: Tensor  # [m]: only the observations with a last step see the whole-episode part
+    whole: Tensor  # [m, columns], its additive features
+    summaries: Tensor  # [m, width]
     targets: Tensor  # [n], standardised
     episode_steps: float = 1.0  # on average
 
@@ -103,18 +105,23 @@ def log_evidence(
     sample: Sample, variances: Tensor, scale: Tensor, rates: Tensor, noise: Tensor
 ) -> Tensor:
     """Return log p(targets), up to a constant."""
+    rows, whole, corner = sample.rows, sample.whole, (sample.ends[:, None], sample.ends)
+    of_steps, of_whole = variances.split([rows.shape[1], whole.shape[1]])
     scaled = sample.summaries * rates
-    gram = (sample.rows * variances) @ sample.rows.T
-    gram = gram + scale * rbf(scaled, scaled) * torch.outer(sample.is_last, sample.is_last)
-    gram = gram + torch.eye(len(gram)) * (noise + 1e-12 * gram.detach().trace())
+    near = scale * rbf(scaled, scaled) + (whole * of_whole) @ whole.T
     with torch.no_grad():
+        gram = (rows * of_steps) @ rows.T
+        gram[corner] += near
+        gram.diagonal().add_(noise + 1e-12 * gram.trace())
         factor = torch.linalg.cholesky(gram)
         inverse = torch.cholesky_inverse(factor)
         weights = inverse @ sample.targets
         value = -(weights @ sample.targets) / 2 - factor.diagonal().log().sum()
-        slope = (torch.outer(weights, weights) - inverse) / 2
-    # The closed-form derivative costs a third of differentiating through the factorisation.
-    return value + (slope * (gram - gram.detach())).sum()
+        slope = inverse.addr_(weights, weights, beta=-0.5, alpha=0.5)
+        by_variance = torch.linalg.vecdot(slope @ rows, rows, dim=0)
+    # The closed-form derivative costs a fraction of differentiating through the factorisation.
+    linear = by_variance @ of_steps + (slope[corner] * near).sum() + slope.trace() * noise
+    return value + (linear - linear.detach())
 
 
 def fit_kernel(
@@ -126,15 +133,13 @@ def fit_kernel(
     if belief is None:
         belief = np.stack([np.zeros(prior.size), np.full(prior.size, -0.3)])
     parameters = torch.tensor(belief, requires_grad=True)
-    optimiser = torch.optim.Adam([parameters], betas=(0.8, 0.95), fused=True)
+    optimiser = Adam([parameters], 0, betas=(0.8, 0.95))
     for step in range(steps):
-        optimiser.param_groups[0]["lr"] = 0.2 * (1 - step / steps)
+        optimiser.rate = 0.2 * (1 - step / steps)
         mean, log_spread = parameters
         draw = mean + TEMPERING * log_spread.exp() * normals(rng, prior.size)
         divergence = (mean.square() + (2 * log_spread).exp()).sum() / 2 - log_spread.sum()
-        optimiser.zero_grad()
-        (divergence - log_evidence(sample, *prior(draw))).backward()
-        optimiser.step()
+        descend(divergence - log_evidence(sample, *prior(draw)), optimiser)
     variances, scale, rates, noise = prior(parameters.detach()[0])
     kernel = Kernel(
         variances.numpy(force=True), float(scale), rates.numpy(force=True), float(noise)

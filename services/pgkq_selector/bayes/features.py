@@ -32,20 +32,7 @@ class Columns:
 
 
 def summaries(traces: list[Trace]) -> Array:
-    """Return each episode's last state, average state and action, ending, and own features."""
-    rows = [
-        np.concatenate(
-            [
-                t.states[-1],
-                t.states[1:].mean(0),
-                t.actions.mean(0),
-                [len(t), t.terminated],
-                t.features,
-            ]
-        )
-        for t in traces
-    ]
-    return np.array(rows, np.float32)
+    return np.array([trace.summary for trace in traces], np.float32)
 
 
 def summary_parts(states: int, actions: int) -> list[int]:

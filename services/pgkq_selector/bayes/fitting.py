@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pgkq_protos.descent import Adam, descend
 from pgkq_protos.episode import Array
 from pgkq_protos.snapshot import State
 from pgkq_selector.bayes.evidence import Kernel, Sample, fit_kernel, rbf
@@ -41,12 +42,22 @@ class Fit:
         factor = torch.linalg.cholesky(rbf(centres, centres) + 1e-6 * torch.eye(len(centres)))
         return centres, factor
 
+    def _additive_and_nearness(self, summary: Array) -> tuple[Tensor, Tensor]:
+        additive, scaled = self.features.episodes(summary)
+        return additive, rbf(self._nystrom[0], scaled * torch.as_tensor(self.kernel.rbf_rates))
+
     def episode_rows(self, summary: Array) -> Tensor:
         """Return the whole-episode features, with Nystrom's for the RBF last."""
-        additive, scaled = self.features.episodes(summary)
-        centres, factor = self._nystrom
-        near = rbf(centres, scaled * torch.as_tensor(self.kernel.rbf_rates))
-        return torch.cat([additive, torch.linalg.solve_triangular(factor, near, upper=False).T], 1)
+        additive, near = self._additive_and_nearness(summary)
+        of_rbf = torch.linalg.solve_triangular(self._nystrom[1], near, upper=False).T
+        return torch.cat([additive, of_rbf], 1)
+
+    def episode_values(self, summary: Array, coefficients: Tensor) -> Tensor:
+        """Return `episode_rows` times the last of the coefficients, without making the rows."""
+        additive, near = self._additive_and_nearness(summary)
+        of_additive, of_rbf = coefficients[: -len(near)], coefficients[-len(near) :, None]
+        weights = torch.linalg.solve_triangular(self._nystrom[1].T, of_rbf, upper=True)
+        return additive.double() @ of_additive[-additive.shape[1] :] + weights[:, 0] @ near
 
     def precisions(self, episode_rows: Tensor) -> Tensor:
         """Return the noise's share of what the features miss of each episode's last observation.
@@ -111,11 +122,15 @@ def fit(
     if len(training) >= NETWORK_ROWS:
         _train_network(features, traces, np.array(counts), targets, training, rng)
     additive, scaled = features.episodes(summaries(traces))
-    last = torch.as_tensor(is_last[judging]).double()
-    steps = _pooled_steps(features, traces, observed, owners, judging)
-    rows = torch.cat([steps, additive[owners[judging]] * last[:, None]], 1)
-    length = sum(counts) / len(traces)
-    sample = Sample(rows, scaled[owners[judging]].double(), last, targets[judging], length)
+    ends = np.flatnonzero(is_last[judging])
+    sample = Sample(
+        rows=_pooled_steps(features, traces, observed, owners, judging),
+        ends=torch.as_tensor(ends),
+        whole=additive[owners[judging][ends]].double(),
+        summaries=scaled[owners[judging][ends]].double(),
+        targets=targets[judging],
+        episode_steps=sum(counts) / len(traces),
+    )
     kernel, belief = fit_kernel(
         sample, features.columns(), previous.belief if previous else None, rng
     )
@@ -181,14 +196,12 @@ def _train_network(
     inputs, starts = features.deep_inputs(traces), np.cumsum(counts) - counts
     network = features.network.requires_grad_(True)
     size = max(4, round(NETWORK_BATCH / counts.mean()))
-    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True)
+    optimiser = Adam(network.parameters(), 0, decay=0.1)
     for step, chosen in enumerate(rng.choice(training, (NETWORK_STEPS, size))):
-        optimiser.param_groups[0]["lr"] = 1e-2 * (1 - step / NETWORK_STEPS)
+        optimiser.rate = 1e-2 * (1 - step / NETWORK_STEPS)
         lengths = counts[chosen]
         within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         outputs = network(inputs[np.repeat(starts[chosen], lengths) + within])
         predicted = pooled(outputs, lengths.tolist())[:, 0] * features.step_gain
-        optimiser.zero_grad()
-        (predicted - targets[chosen]).square().mean().backward()
-        optimiser.step()
+        descend((predicted - targets[chosen]).square().mean(), optimiser)
     network.requires_grad_(False)

@@ -121,8 +121,7 @@ class RewardModel:
         return list(map(Prediction, parts, self._bonuses(summaries(traces)).tolist()))
 
     def _bonuses(self, summary: Array) -> Array:
-        rows = self.fit.episode_rows(summary)
-        bonuses = (rows @ self.mean[-rows.shape[1] :]).numpy(force=True)
+        bonuses = self.fit.episode_values(summary, self.mean).numpy(force=True)
         return bonuses * self.fit.scale + self.fit.offset * self.one_score
 
     def credit(self, traces: list[Trace]) -> list[Prediction]:
@@ -165,7 +164,6 @@ class RewardModel:
             )
             starts = torch.as_tensor(np.cumsum(lengths) - lengths)[:, None]
             rows = steps[starts + back.clamp(min=0)] * (back >= 0)[..., None]
-            rows = torch.nn.functional.pad(rows, (0, 0, 0, PROBES - rows.shape[1]))
         whole = self.fit.episode_rows(summaries(traces))
         ends = whole.new_zeros(len(traces), rows.shape[1], whole.shape[1])
         ends[:, 0] = whole
