@@ -36,6 +36,9 @@ ZOO: dict[str, dict[str, Any]] = {
         normalize=True, n_steps=512, batch_size=32, n_epochs=5, gamma=0.9, gae_lambda=1.0,
         learning_rate=1.04019e-4, ent_coef=7.52585e-8, clip_range=0.3, max_grad_norm=0.9,
         vf_coef=0.950368),
+    "InvertedDoublePendulum": dict(
+        normalize=True, n_steps=128, batch_size=128, gamma=0.98, gae_lambda=0.8,
+        learning_rate=1.55454e-4, ent_coef=1.05057e-6, clip_range=0.4, vf_coef=0.695929),
     "MuJoCo": dict(normalize=True),
     "Swimmer": dict(normalize=True, gamma=0.9999),
     "Pendulum": dict(

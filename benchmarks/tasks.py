@@ -107,6 +107,7 @@ hopper = partial(gym.make, "Hopper-v5")
 cheetah = partial(gym.make, "HalfCheetah-v5")
 pusher = partial(gym.make, "Pusher-v5")
 pendulum = partial(gym.make, "Pendulum-v1")
+double_pendulum = partial(gym.make, "InvertedDoublePendulum-v5")
 swimmer = partial(gym.make, "Swimmer-v5", max_episode_steps=200)
 
 SUITE = {
@@ -122,6 +123,7 @@ SUITE = {
     "park": Task(Park, "HalfCheetah", 200_000, 12, one_score=True),
     "reacher-last": Task(LastDistance, "Reacher", 150_000, 40, one_score=True),
     "design": Task(Design, "CartPole", 40_000, 32, 60, one_score=True),
-    "pendulum": Task(pendulum, "Pendulum", 100_000, 12, held_out=True),
+    "pendulum": Task(pendulum, "Pendulum", 100_000, 12),
+    "double-pendulum": Task(double_pendulum, "InvertedDoublePendulum", 150_000, 16, held_out=True),
     "swimmer-score": Task(swimmer, "Swimmer", 100_000, 12, one_score=True, held_out=True),
 }

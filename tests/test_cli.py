@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from pgkq import cli
-from tests.support.runs import POINT, REWARDS, ROOT, progress
+from tests.support.runs import POINT, REWARDS, ROOT, command, progress
 
 SHORT = ["--actors", "0", "--episodes", "4", "--iterations", "2"]
 
@@ -116,3 +116,10 @@ def test_check_shows_noise_and_failures(pgkq_says):
     code, out, _ = pgkq_says("check", "mine.py:bad", "--env", POINT)
     assert code == 1
     assert "ZeroDivisionError" in out
+
+
+def test_mujoco_leaves_no_log_and_no_warning():
+    result = command("check", "env", "--env", "HalfCheetah-v5", "--max-episode-steps", 2)
+    assert result.returncode == 0
+    assert "WARNING" not in result.stdout + result.stderr
+    assert not Path("MUJOCO_LOG.TXT").exists()

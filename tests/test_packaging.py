@@ -41,5 +41,7 @@ def test_a_wheel_has_all_that_a_run_needs_outside_the_checkout(tmp_path):
     ]
     subprocess.run(["fresh/bin/pgkq", *words], check=True)
     assert progress("run")[-1]["iteration"] == 2
+    subprocess.run(["fresh/bin/pgkq", "report", "run"], check=True)
+    assert "CartPole-v1" in Path("run/report.html").read_text()
     assert (packages / "pgkq_evaluator/page/page.js").exists()
     assert (packages / "pgkq_protos/v1/reward.proto").exists()

@@ -16,6 +16,7 @@ from tests.support.runs import (
     PGKQ,
     POINT,
     REWARDS,
+    ROOT,
     outcome,
     process,
     progress,
@@ -110,7 +111,9 @@ SCRIPT = f"""
 import shutil
 import numpy as np, pgkq
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from pgkq.rllib import PGKQ, PGKQConfig
+from tests.support.modules import Small
 
 config = PGKQConfig().environment({POINT!r}, env_config={{"steps": 6}}).debugging(seed=3)
 config.env_runners(num_env_runners=1)
@@ -132,14 +135,20 @@ assert np.isfinite(results[-1]["env_runners"]["episode_return_mean"])
 actions = algo.get_module().forward_inference({{"obs": np.float32([[0.5]])}})["actions"]
 assert actions[0].numpy() == pgkq.load_policy(algo.run_dir)([0.5])
 algo.stop()
+
+config = PGKQConfig().environment({POINT!r}).env_runners(num_env_runners=0)
+config.rl_module(rl_module_spec=RLModuleSpec(Small, model_config={{"width": 5}}))
+algo = config.pgkq(out="own", **{RUN}).build_algo()
+algo.train()
+algo.stop()
+assert pgkq.load_policy("own").policy.network.module.layers[0].out_features == 5
 """
 
 
 def test_the_rllib_algorithm_is_the_same_loop_through_a_checkpoint(tmp_path):
     Path("script.py").write_text(SCRIPT.replace("{folder}", str(tmp_path)))
-    subprocess.run(
-        [sys.executable, "script.py"], check=True, env=os.environ | {"HOME": str(tmp_path)}
-    )
+    variables = os.environ | {"HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "script.py"], check=True, env=variables)
     train("plain", env_kwargs={"steps": 6}, seed=3, **RUN)
     assert outcome("rllib") == outcome("plain")
 

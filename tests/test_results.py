@@ -91,6 +91,16 @@ def test_a_stopped_evaluation_goes_on_without_paying_again(run):
     assert (len(server.calls), len(set(server.calls))) == (7, 6)
 
 
+def test_one_unscorable_episode_that_keeps_recurring_is_no_outage():
+    def refuse(episode):
+        raise pgkq.Unscorable("not this basket")
+
+    train("shop", env=f"{ENVS}:Shop", budget=4, iterations=1)
+    with pytest.raises(pgkq.PgkqError, match="no episode got a score: not this basket"):
+        pgkq.evaluate("shop", refuse, episodes=20)
+    assert [record.status for record in records("shop/evaluations/001")] == ["failed"] * 20
+
+
 def test_a_video_that_cannot_be_made_costs_nothing(run, calls):
     with pytest.raises(pgkq.PgkqError, match="cannot write the video"):
         pgkq.evaluate(run, f"{REWARDS}:counted", episodes=3, video="nowhere/walk.gif")

@@ -38,7 +38,7 @@ def outside():
         KQ_REWARD,
         {**KQ_REWARD, "algo": "vpg", "lag": 1, "iterations": 40, "learning_rate": 0.003},
         {**KQ_REWARD, "select": "random"},
-        {"method": "kq-return", "lag": 1},
+        {"method": "kq-return", "lag": 1, "gamma": 1},
         {"method": "all", "algo": "vpg"},
         {"method": "all", "one_score": True},
         {"method": "all", "one_score": True, "credit": "spread"},

@@ -45,6 +45,7 @@ def _start(stack: ExitStack, cpus: int) -> None:
     variables = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: loopback only
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # at Ray's 15, any other work on the machine starves the actors
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN),
     }
     stack.enter_context(patch.dict(os.environ, variables))

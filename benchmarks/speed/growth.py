@@ -32,7 +32,5 @@ def report() -> str:
         memory = " to ".join(f"{timing.megabytes:,.0f}" for timing in pair)
         rows.append([name, f"{small:.1f} to {large:.1f}", f"{large / small:.1f}x", memory])
     used = np.array([mark["megabytes"] for mark in pair[1].marks]).reshape(5, -1).mean(axis=1)
-    return (
-        table(["Ten times the", "Seconds", "Ratio", "Peak, MB"], rows)
-        + f"\n\nMemory in each hundred of those iterations: {', '.join(f'{x:.0f}' for x in used)} MB."
-    )
+    lines = table(["Ten times the", "Seconds", "Ratio", "Peak, MB"], rows)
+    return f"{lines}\n\nMemory in each 100 of those iterations: {used.round()} MB."

@@ -11,7 +11,7 @@ from benchmarks.speed.timing import CORES, Timing, probe
 from benchmarks.tables import table
 from benchmarks.tasks import SUITE
 
-# Episodes a batch, and iterations. Pendulum's is a default run; the others have about as many steps.
+# Episodes a batch, and iterations. Each run has about as many steps as a default one.
 RUNS = {
     "Pendulum-v1": (12, 100),
     "Hopper-v5": (32, 30),

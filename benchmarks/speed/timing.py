@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,7 @@ CORES = sorted(os.sched_getaffinity(0))[:2]
 @dataclass(frozen=True)
 class Timing:
     seconds: float  # from launch to exit
-    megabytes: float  # the peak of the largest process
+    megabytes: float  # the peak of the process itself, without any that it starts
     marks: list[dict[str, Any]]  # an iteration each, with `at` in seconds since the launch
 
     @property
@@ -42,14 +43,18 @@ def timed(*arguments: object, cores: list[int] = CORES) -> Timing:
     with tempfile.TemporaryFile("w+") as output:
         began = time.time()
         child = subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=output, stderr=output)
-        _, child.returncode, usage = os.wait4(child.pid, 0)
+        megabytes = 0.0
+        while child.poll() is None:  # `getrusage` would report this process's peak, if higher
+            if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text()):
+                megabytes = int(peak[1]) / 1024
+            time.sleep(0.02)
         seconds = time.time() - began
         output.seek(0)
         lines = output.read().splitlines()
     if child.returncode:
         raise RuntimeError("\n".join([f"{arguments} failed:", *lines[-30:]]))
     marks = [json.loads(line) for line in lines if line.startswith('{"at"')]
-    return Timing(seconds, usage.ru_maxrss / 1024, [m | {"at": m["at"] - began} for m in marks])
+    return Timing(seconds, megabytes, [m | {"at": m["at"] - began} for m in marks])
 
 
 def probe(name: str, cores: list[int] = CORES, **options: Any) -> Timing:

@@ -67,7 +67,7 @@ def ppo_bounds(advantage: Tensor, clip: float) -> tuple[Tensor, Tensor]:
 
 
 def ppo_loss(log_ratios: Tensor, gains: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
-    """Return -sum_t w_t min(rho_t A_t, clip(rho_t) A_t), given the gains w_t A_t of steps [rows]."""
+    """Return -sum_t w_t min(rho_t A_t, clip(rho_t) A_t), given gains w_t A_t [rows]."""
     return -(log_ratios.clamp(lowest, highest).exp() @ gains)
 
 
