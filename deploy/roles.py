@@ -37,7 +37,7 @@ def reward_settings(**changes: Any) -> Any:
     from pgkq_protos.settings import RewardServerSettings, RewardSettings, Settings
 
     shared = vars(RewardSettings.taken_from(Settings.parse(options() | changes)))
-    return RewardServerSettings(**shared | {"host": "0.0.0.0", "port": PORT, "state": STATE})
+    return RewardServerSettings.parse(shared | {"host": "0.0.0.0", "port": PORT, "state": STATE})
 
 
 def token(name: str = "token") -> str:

@@ -70,6 +70,9 @@ def _run(plan: Plan, on_iteration: Callback | None) -> Run:
         last = loop.progress
         assert last is not None  # a finished run has had an iteration
         if last.failed == last.paid > 0 and last.kl is None:
-            raise PgkqError(f"every score failed, so nothing was learned: {last.last_failure}")
+            raise PgkqError(
+                f"every score failed, so nothing was learned: {last.last_failure}. This run is "
+                "over: once that is mended, start a new one, or resume it with a larger budget"
+            )
         display.finished(last)
     return Run(plan.folder, last.iteration, last.paid, last.env_steps, last.evaluation)

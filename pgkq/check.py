@@ -22,13 +22,16 @@ from pgkq_protos.codec import to_json
 from pgkq_protos.episode import Episode
 from pgkq_protos.errors import PgkqError
 from pgkq_protos.selection import Candidate
-from pgkq_protos.settings import CheckSettings, EnvSettings, RolloutSettings
+from pgkq_protos.settings import CheckSettings, EnvSettings, RolloutSettings, Settings
 from pgkq_protos.storage import replace_file
 from pgkq_selector.ledger import Record
 
+# A training run's file can be checked as it is. There, `episodes` is the size of an unpaid batch.
+FOR_TRAINING = {"episodes", *Settings.model_fields.keys() - CheckSettings.model_fields.keys()}
+
 
 def check(**options: Any) -> None:
-    settings = CheckSettings.parse(gather(options)[0])
+    settings = CheckSettings.parse(gather(options, FOR_TRAINING)[0])
     untrained = RolloutSettings(**vars(EnvSettings.taken_from(settings)))
     with closing(LocalSampler(untrained)) as sampler:
         batch = Batch(secrets.token_hex(6), 0, 1, settings.episodes)

@@ -2,7 +2,7 @@
 
 import sys
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,19 @@ Functions = dict[str, Callable[..., Any]]
 TAKE_FUNCTIONS = ("reward", "known_reward", "features", "baseline", "key")
 
 
-def gather(options: dict[str, Any]) -> tuple[dict[str, Any], Functions]:
-    """Return the settings, and apart those that are functions. Keywords beat the file."""
+def gather(
+    options: dict[str, Any], unread: Collection[str] = ()
+) -> tuple[dict[str, Any], Functions]:
+    """Return the settings, and apart those that are functions.
+
+    Keywords beat the file, and its `unread` keys are passed over.
+    """
     values = {name: value for name, value in options.items() if value is not None}
     if "config" in values:
-        values = _read_toml(Path(values.pop("config"))) | values
+        saved = _read_toml(Path(values.pop("config")))
+        values = {name: value for name, value in saved.items() if name not in unread} | values
+    if hasattr(values.get("env"), "unwrapped") and not callable(values["env"]):
+        raise PgkqError("env: pgkq makes many copies, so give its id, or its class or factory")
     for name in "env", "policy":
         if callable(values.get(name)):
             values[name] = _import_path(name, values[name])

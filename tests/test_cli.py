@@ -123,3 +123,42 @@ def test_mujoco_leaves_no_log_and_no_warning():
     assert result.returncode == 0
     assert "WARNING" not in result.stdout + result.stderr
     assert not Path("MUJOCO_LOG.TXT").exists()
+
+
+def test_check_reads_a_training_file_and_never_pays_for_its_batch(pgkq_says, calls):
+    lines = [f"env = '{POINT}'", f"reward = '{REWARDS}:counted'", "episodes = 256", "lag = 1"]
+    Path("run.toml").write_text("\n".join(lines))
+    assert pgkq_says("check", "--config", "run.toml")[0] == 0
+    assert len(calls()) == 4
+
+
+OLD_GYM = """
+import gymnasium as gym, numpy as np
+
+class Bare(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (2,)), gym.spaces.Discrete(2)
+    def reset(self, **options): return np.zeros(2)
+    def step(self, action): return np.zeros(2), 0, True, {}
+
+class Seedless(Bare):
+    def reset(self): return np.zeros(2), {}
+
+class Four(Bare):
+    def reset(self, **options): return np.zeros(2), {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["old.py:Bare"], "returns (observation, info), got array"),
+        (["old.py:Seedless"], "reset(*, seed=None"),
+        (["old.py:Four"], "truncated, info), got 4 values"),
+        ([POINT, "--info-keys", "sid"], "no 'sid'; did you mean 'side'?"),
+    ],
+)
+def test_a_newcomers_mistake_is_named_before_anything_is_paid(words, cause, pgkq_says, calls):
+    Path("old.py").write_text(OLD_GYM)
+    code, _, error = pgkq_says("train", *words, "--reward", f"{REWARDS}:counted", *SHORT)
+    assert (code, calls()) == (1, [])
+    assert cause in error

@@ -154,6 +154,13 @@ def test_the_report_shows_runs_in_a_browser_and_keeps_text_as_text(run, page):
         expect(page.locator("svg text", has_text=label).first).to_be_visible()
 
 
+def test_a_folder_of_runs_stands_for_those_runs(run):
+    for name in "left", "right":
+        shutil.copytree(run, Path("pair", name))
+    text = pgkq.report("pair", run).read_text()
+    assert all(f"{name}<" in text for name in ("left", "right"))
+
+
 def test_tensorboard_gets_each_iteration(run):
     (path,) = (run / "tensorboard").iterdir()
     data, paid = path.read_bytes(), {}

@@ -38,4 +38,4 @@ class ShardRunner:
 
     def sample(self, weights: Weights, batch: Batch, shard: range) -> list[Rollout] | None:
         """Return None if Ray has restarted this actor since it was prepared."""
-        return self._sampler and self._sampler.sample(weights, batch, [shard])
+        return self._sampler.sample(weights, batch, [shard]) if self._sampler else None

@@ -100,7 +100,7 @@ class Normaliser(nn.Module):
         self.register_buffer("mean", torch.zeros(layout.width, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(layout.width, dtype=torch.float64))
         self._derive()
-        self.register_load_state_dict_post_hook(Normaliser._derive)
+        self.register_load_state_dict_post_hook(Normaliser._derive)  # type: ignore[no-untyped-call]
 
     def update(self, rows: Array) -> None:
         means = rows.mean(axis=0, dtype=np.float64)

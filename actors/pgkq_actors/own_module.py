@@ -1,5 +1,6 @@
 """A user's `RLModule`, made to look like one of our networks."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,11 @@ from pgkq_protos.errors import PgkqError, describe
 from pgkq_protos.layout import Layouts, Leaf
 from pgkq_protos.settings import RolloutSettings
 from pgkq_protos.user_code import load_function
+
+# RLlib warns of its own use of this class whenever a module is made.
+logging.getLogger("ray._common.deprecation").addFilter(
+    lambda record: "RLModuleConfig object" not in record.getMessage()
+)
 
 
 class OwnModule(nn.Module):

@@ -14,7 +14,7 @@ from pgkq_actors.noise import Noise
 from pgkq_actors.policy import Policy, Weights, load_weights
 from pgkq_actors.tape import Rollout, Tape
 from pgkq_protos.codec import content_digest
-from pgkq_protos.environment import Env, make_env
+from pgkq_protos.environment import Env, make_env, start
 from pgkq_protos.episode import Array, episode_id
 from pgkq_protos.errors import PgkqError, describe
 from pgkq_protos.masks import allowed, layouts_of, mask_of
@@ -68,7 +68,7 @@ class LocalSampler:
         shards = shards or batch.shards()
         self._make_envs(min(max(map(len, shards)), self._lanes))
         count = len(self.envs)
-        shards = [s[start : start + count] for s in shards for start in range(0, len(s), count)]
+        shards = [s[first : first + count] for s in shards for first in range(0, len(s), count)]
         try:
             return [rollout for places in shards for rollout in self._roll_out(batch, places)]
         except Exception as error:
@@ -96,7 +96,7 @@ class LocalSampler:
         lanes = _Lanes(self.policy, min(self._lanes, batch.size), places, batch.explore)
         live = list(range(len(places)))
 
-        steps: list[Any] = [self.envs[slot].reset(seed=seeds[slot]) for slot in live]
+        steps: list[Any] = [start(self.envs[slot], seeds[slot]) for slot in live]
         seen = layout.stack([step[0] for step in steps])
         tape = Tape(seeds, seen, settings.info_keys)
         while True:
@@ -111,6 +111,8 @@ class LocalSampler:
                 tape.end(live, steps)
                 live, steps = (list(compress(items, going)) for items in (live, steps))
                 if not live:
+                    if batch.iteration == 1:
+                        tape.check_info_keys()
                     return list(map(partial(_named, batch), places, tape.rollouts()))
                 rows = rows[going]
             uniforms = noise.at(len(tape)) if batch.explore else None

@@ -1,6 +1,7 @@
 """Collects the steps of a shard's episodes as they come, and sorts them out at the end."""
 
 import copy
+import difflib
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -27,6 +28,7 @@ class Tape:
         self._draws: list[Array] = []
         self._actions: list[Array] = []
         self._info: list[dict[str, list[Any]]] = [{key: [] for key in info_keys} for _ in seeds]
+        self._offered: set[str] = set()
         self._terminated = [False] * len(seeds)
         self._step_bytes = sum(part[0].nbytes for part in seen.values())
 
@@ -36,6 +38,11 @@ class Tape:
     def record(
         self, live: list[int], seen: dict[str, Array], draws: Array, actions: Array, steps: Any
     ) -> None:
+        if len(steps[0]) != 5:
+            raise PgkqError(
+                "Gymnasium's step returns (observation, reward, terminated, truncated, info), "
+                f"got {len(steps[0])} values"
+            )
         self._slots.append(live)
         self._seen.append(seen)
         self._draws.append(draws)
@@ -50,8 +57,20 @@ class Tape:
 
     def end(self, live: list[int], steps: Any) -> None:
         """Note how episodes have ended, after a step in which some did."""
-        for slot, (_, _, terminated, _, _) in zip(live, steps, strict=True):
+        for slot, (_, _, terminated, _, info) in zip(live, steps, strict=True):
             self._terminated[slot] = terminated
+            self._offered.update(info if self._info[0] else ())
+
+    def check_info_keys(self) -> None:
+        """A key that never comes may only be rare, unless a nearly equal one does."""
+        others = sorted(map(str, self._offered - self._info[0].keys()))
+        for key in self._info[0]:
+            is_absent = all(value is None for info in self._info for value in info[key])
+            if is_absent and (near := difflib.get_close_matches(key, others, 1, cutoff=0.8)):
+                raise PgkqError(
+                    f"its info has no {key!r}; did you mean {near[0]!r}? If it may have either, "
+                    "give both as --info-keys"
+                )
 
     def rollouts(self) -> list[Rollout]:
         """Return the episodes, as yet without ids."""

@@ -231,8 +231,8 @@ class OnPolicyLearner(Learner):
         head = self.policy.head
         if not isinstance(head, ChoiceHead):
             return 0.0
-        even: Distribution = head.distribution(torch.zeros(len(draws), head.outputs), draws)
-        return ENTROPY_FLOOR * float(even.entropy().sum(-1).mean()) * max(left - 0.1, 0) / 0.9
+        even = head.distribution(torch.zeros(len(draws), head.outputs), draws)
+        return ENTROPY_FLOOR * float(_entropy(even)) * max(left - 0.1, 0) / 0.9
 
     def _ppo_loss(
         self, floor: float, inputs: Tensor, draws: Tensor, log_probs: Tensor, *terms: Tensor
@@ -241,8 +241,7 @@ class OnPolicyLearner(Learner):
         loss = ppo_loss(head.log_prob(outputs, draws) - log_probs, *terms)
         loss = loss.add(head.excess(outputs, draws), alpha=OVERSHOOT_COST) / len(outputs)
         if floor:
-            entropy = head.distribution(outputs, draws).entropy().sum(-1).mean()
-            loss = loss + (floor - entropy).relu()
+            loss = loss + (floor - _entropy(head.distribution(outputs, draws))).relu()
         return loss
 
     def state(self) -> State:
@@ -253,6 +252,10 @@ class OnPolicyLearner(Learner):
         super().restore(state)
         self._horizon = state["horizon"]
         self._held = {name: Experience(**held) for name, held in state["held"].items()}
+
+
+def _entropy(distribution: Distribution) -> Tensor:
+    return distribution.entropy().sum(-1).mean()
 
 
 def _cut(rows: Array, counts: list[int]) -> list[Array]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from pgkq.folder import MANIFEST
 from pgkq.reporting import charts
 from pgkq.results import Results, describe_estimate, design_of
 from pgkq_protos.errors import PgkqError
@@ -19,7 +20,7 @@ def report(*dirs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
     """Write the page to `out`: by default report.html, in the run's folder if there is one run."""
     if not dirs:
         raise PgkqError("name at least one run folder")
-    runs = [Results.load(Path(folder)) for folder in dirs]
+    runs = [Results.load(run) for folder in dirs for run in _runs_in(Path(folder))]
     names = [run.folder.resolve().name for run in runs]
     names = names if len(set(names)) == len(names) else [str(run.folder) for run in runs]
     templates = jinja2.Environment(
@@ -35,6 +36,12 @@ def report(*dirs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
     path = Path(out or (runs[0].folder if len(runs) == 1 else Path()) / "report.html")
     replace_file(path, page.encode(errors="replace"))
     return path
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    """A comparison's or a sweep's folder stands for the runs in it."""
+    inner = [] if (folder / MANIFEST).exists() else sorted(folder.glob(f"*/{MANIFEST}"))
+    return [manifest.parent for manifest in inner] or [folder]
 
 
 def _section(run: Results, name: str, colour: str) -> dict[str, Any]:

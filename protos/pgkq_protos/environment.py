@@ -1,5 +1,6 @@
 """Builds the environment that the settings name."""
 
+import reprlib
 import warnings
 from typing import Any
 
@@ -42,6 +43,19 @@ def _build(settings: EnvSettings, kwargs: dict[str, Any]) -> Env:
     if not isinstance(env, gym.Env):
         raise PgkqError(f"it returned {type(env).__name__}, not a gymnasium.Env")
     return gym.wrappers.TimeLimit(env, limit) if limit else env
+
+
+def start(env: Env, seed: int) -> tuple[Any, dict[str, Any]]:
+    """Reset, and name the mistakes of an environment that was written for the old Gym."""
+    wanted = "Gymnasium's reset(*, seed=None, options=None) returns (observation, info)"
+    try:
+        result: Any = env.reset(seed=seed)
+    except Exception as error:
+        hint = f". {wanted}" * (isinstance(error, TypeError) and "keyword" in str(error))
+        raise PgkqError(f"cannot reset the environment: {describe(error)}{hint}") from error
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
+        raise PgkqError(f"{wanted}, got {reprlib.repr(result)}")
+    return result[0], result[1]
 
 
 def env_identity(settings: EnvSettings) -> dict[str, Any]:

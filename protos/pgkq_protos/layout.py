@@ -88,7 +88,11 @@ class Layout(BaseModel, frozen=True):
                 part = np.array(
                     [reduce(getitem, leaf.keys, v) for v in values] if leaf.keys else values
                 )
-            except (LookupError, TypeError, ValueError):
+            except (LookupError, TypeError):
+                raise PgkqError(
+                    f"the observation has no part {leaf.path!r}: {reprlib.repr(values[0])}"
+                ) from None
+            except ValueError:
                 part = np.array(None)
             if part.dtype.kind not in "biuf":
                 raise PgkqError(

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from pgkq_protos.environment import Env
+from pgkq_protos.environment import Env, start
 from pgkq_protos.episode import Array
-from pgkq_protos.errors import PgkqError, describe
+from pgkq_protos.errors import PgkqError
 from pgkq_protos.layout import Layouts
 
 KEY, METHOD = "action_mask", "action_masks"
@@ -17,10 +17,7 @@ def layouts_of(env: Env) -> Layouts:
     layouts = Layouts.of(env.observation_space, env.action_space)
     if not layouts.action.choices:
         return layouts
-    try:
-        observation, info = env.reset(seed=0)
-    except Exception as error:
-        raise PgkqError(f"cannot reset the environment: {describe(error)}") from error
+    observation, info = start(env, 0)
     places = {
         "observation": isinstance(observation, dict) and KEY in observation,
         "method": env.has_wrapper_attr(METHOD),

@@ -1,6 +1,7 @@
 """Replays an episode in the server's own simulator, for its rewards or its pictures."""
 
 import io
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -74,8 +75,9 @@ def picture_of(env: Env) -> np.ndarray:
     try:
         picture: np.ndarray = np.asarray(env.render())
     except Exception as error:
-        hint = "with no screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"
-        raise PgkqError(f"cannot render ({hint}): {describe(error)}") from error
+        hint = " (with no screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa)"
+        hint *= "mujoco" in sys.modules
+        raise PgkqError(f"cannot render{hint}: {describe(error)}") from error
     if picture.ndim != 3:
         raise PgkqError("the environment's render() gives no picture in rgb_array mode")
     return picture

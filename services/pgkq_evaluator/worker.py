@@ -33,7 +33,9 @@ def main(calls: Connection, lifeline: int) -> None:
             calls.send((False, str(error) or "unscorable"))
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            calls.send((False, f"{describe(error)} (in {frame.name}, line {frame.lineno})"))
+            hint = ". Keys of the info come only if --info-keys names them"
+            hint *= isinstance(error, KeyError) and "info" in (frame.line or "")
+            calls.send((False, f"{describe(error)} (in {frame.name}, line {frame.lineno}){hint}"))
 
 
 def _end_with_parent(lifeline: int) -> None:
