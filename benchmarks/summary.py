@@ -14,6 +14,7 @@ from benchmarks.tables import table
 from benchmarks.tasks import SUITE
 
 RIVALS = ["Stable-Baselines3", "all", "kq-reward", "reward network", "random choice"]
+HEADLINE = {"Gait, one reward a step": "gait", "Gait, one score an episode": "gait-score"}
 
 
 def smoothed(curve: np.ndarray) -> np.ndarray:
@@ -139,7 +140,8 @@ def report(seeds: range) -> str:
             for result in (ours, theirs)
         ]
         costs.append([label, *spent, _break_even(ours, theirs)])
-    _plot(results)
+    _plot(results, methods, 4, "suite")
+    _plot({title: results[name] for title, name in HEADLINE.items()}, methods[:2], 2, "headline")
     tables = [
         table(["Against", "Fewer paid", "Worst task", "Rival missed", "`bayes` missed"], ratios),
         table(["Paid episodes", *methods], paid),
@@ -152,12 +154,14 @@ def report(seeds: range) -> str:
     return "\n\n".join(tables)
 
 
-def _plot(results: dict[str, dict[str, Result]]) -> None:
+def _plot(
+    results: dict[str, dict[str, Result]], methods: list[str], columns: int, file: str
+) -> None:
     from benchmarks.plots import band, figure, save
 
-    sheet, axes = figure(math.ceil(len(results) / 4), 4)
+    sheet, axes = figure(math.ceil(len(results) / columns), columns)
     for axis, (name, found) in zip(axes.flat, results.items(), strict=False):
-        for colour, method in enumerate(["bayes", *RIVALS]):
+        for colour, method in enumerate(methods):
             if method in found:
                 curves = found[method].curves
                 paid = np.geomspace(
@@ -167,4 +171,4 @@ def _plot(results: dict[str, dict[str, Result]]) -> None:
                 band(axis, paid, np.array(runs), method, color=f"C{colour}", zorder=10 - colour)
         axis.axhline(found["bayes"].target, color="grey", linestyle=":", linewidth=1)
         axis.set(title=name, xscale="log", xlabel="paid episodes")
-    save(sheet, axes, "suite")
+    save(sheet, axes, file)
