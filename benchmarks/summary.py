@@ -110,6 +110,12 @@ def _break_even(ours: Result, theirs: Result) -> str:
     return "missed" if ours.missed else f"{max(extra, 0) / saved:.2g}"
 
 
+def _time_saved(ours: Result, theirs: Result) -> str:
+    """How many times less time it takes, if a score takes a second on one worker."""
+    mine, other = (r.median["cpu_seconds"] + r.median["paid"] for r in (ours, theirs))
+    return "missed" if ours.missed else f"{'>' * theirs.missed}{other / mine:.0f}x"
+
+
 def report(seeds: range) -> str:
     results = {name: measure(name, seeds) for name in SUITE}
     methods = ["bayes", *RIVALS]
@@ -139,17 +145,15 @@ def report(seeds: range) -> str:
             for column, unit in (("env_steps", 1000), ("cpu_seconds", 1))
             for result in (ours, theirs)
         ]
-        costs.append([label, *spent, _break_even(ours, theirs)])
+        costs.append([label, *spent, _break_even(ours, theirs), _time_saved(ours, theirs)])
     _plot(results, methods, 4, "suite")
     _plot({title: results[name] for title, name in HEADLINE.items()}, methods[:2], 2, "headline")
+    spending = ["Steps, thousands", "SB3's", "Seconds", "SB3's"]
     tables = [
         table(["Against", "Fewer paid", "Worst task", "Rival missed", "`bayes` missed"], ratios),
         table(["Paid episodes", *methods], paid),
         table(["Final return", "Target", *methods, "Its settings"], returns),
-        table(
-            ["To the target", "Steps, thousands", "SB3's", "Seconds", "SB3's", "Break-even, s"],
-            costs,
-        ),
+        table(["To the target", *spending, "Break-even, s", "Quicker at 1 s"], costs),
     ]
     return "\n\n".join(tables)
 

@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from statistics import geometric_mean
 
 import numpy as np
 
@@ -75,31 +74,19 @@ def training() -> str:
 
 
 def slow_reward(delay: float = 1.0, task: str = "pendulum") -> str:
-    """Work it out from the suite's counts, and then really wait on one task."""
-    results = {name: summary.measure(name, range(3)) for name in SUITE}
-    ratios = {}
-    for name, found in results.items():
-        ours, theirs = (found[method].median for method in ("bayes", "Stable-Baselines3"))
-        seconds = [point["cpu_seconds"] + delay * point["paid"] for point in (ours, theirs)]
-        if not found["bayes"].missed:
-            ratios[name] = seconds[1] / seconds[0]
-    worst, target = min(ratios, key=ratios.__getitem__), results[task]["bayes"].target
-    options = {"delay": delay, "target": target}
+    """Really wait for each episode's reward, until the suite's target for the task is reached."""
+    options = {"delay": delay, "target": summary.measure(task, range(3))["bayes"].target}
     # rl-zoo's settings for this task, on one runner since the reward has one worker.
     rllib = {"batch": 4096, "runners": 0, "envs": 4, "minibatch_size": 64, "iterations": 25}
     rllib |= {"gamma": 0.9, "lambda_": 0.95, "lr": 1e-3, "vf_clip_param": 1e6, "clip_param": 0.2}
-    runs = {
-        "pgkq": probe("pgkq_on_slow_reward", task=task, **options),
-        "Stable-Baselines3": probe("sb3_on_slow_reward", task=task, **options),
-        "RLlib": probe("rllib", env=SUITE[task].make().spec.id, **options, **rllib),
-    }
+    runs = {"pgkq": probe("pgkq_on_slow_reward", task=task, **options)}
+    with ThreadPoolExecutor() as pool:  # they mostly wait, so they can share the machine
+        sb3 = pool.submit(probe, "sb3_on_slow_reward", task=task, **options)
+        runs["RLlib"] = probe("rllib", env=SUITE[task].make().spec.id, **options, **rllib)
+        runs["Stable-Baselines3"] = sb3.result()
     rows = []
     for name, run in runs.items():
         last = run.marks[-1]
         figures = last["paid"], last["at"], last["at"] / runs["pgkq"].marks[-1]["at"]
         rows.append([name, *(f"{'>' * (not last.get('reached', True))}{x:.3g}" for x in figures)])
-    return (
-        f"From the counts: {geometric_mean(ratios.values()):.3g}x less, over {len(ratios)} tasks; "
-        f"at worst {ratios[worst]:.3g}x ({worst}).\n\n"
-        + table([task, "Paid", "Seconds", "Over pgkq's"], rows)
-    )
+    return table([task, "Paid", "Seconds", "Over pgkq's"], rows)
