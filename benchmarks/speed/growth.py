@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.speed.interfaces import fill_ledger, on_ledger
-from benchmarks.speed.timing import Timing, probe
+from benchmarks.speed.timing import ONE_CORE, Timing, probe
 from benchmarks.tables import table
 
 
 def _run(**settings: int) -> Timing:
-    return probe("pgkq_train", env="Reacher-v5", actors=0, budget=20, **settings)
+    return probe("pgkq_train", ONE_CORE, env="Reacher-v5", actors=0, budget=20, **settings)
 
 
 def _on_ledger(size: int) -> Timing:

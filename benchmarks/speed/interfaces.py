@@ -12,7 +12,16 @@ import flask
 import grpc
 from werkzeug.serving import WSGIRequestHandler, make_server
 
-from benchmarks.speed.timing import PROBLEMS, Timing, as_flags, command_line, probe, timed
+from benchmarks.speed.timing import (
+    CORES,
+    ONE_CORE,
+    PROBLEMS,
+    Timing,
+    as_flags,
+    command_line,
+    probe,
+    timed,
+)
 from benchmarks.tables import table
 from pgkq_protos.v1 import reward_pb2 as pb
 from pgkq_protos.v1 import reward_pb2_grpc
@@ -32,8 +41,8 @@ SIZES: dict[str, dict[str, Any]] = {
 }
 
 
-def train(folder: Path, env: str, **settings: Any) -> Timing:
-    return command_line(folder, "train", env, *as_flags({"out": folder, **settings}))
+def train(folder: Path, env: str, cores: list[int] = ONE_CORE, **settings: Any) -> Timing:
+    return command_line(folder, "train", env, *as_flags({"out": folder, **settings}), cores=cores)
 
 
 def _figures(timing: Timing) -> list[str]:
@@ -44,8 +53,8 @@ def ways_in() -> str:
     run = {**CHEETAH, "budget": 20, "iterations": 40}
     with tempfile.TemporaryDirectory() as folder:
         timings = {
-            "Command line": train(Path(folder, "a"), **run),
-            "Command line, `--actors 0`": train(Path(folder, "b"), **run, actors=0),
+            "Command line": train(Path(folder, "a"), cores=CORES, **run),
+            "Command line, `--actors 0`": train(Path(folder, "b"), cores=CORES, **run, actors=0),
             "`pgkq.train`": probe("pgkq_train", **run),
             "`pgkq.train`, `actors=0`": probe("pgkq_train", **run, actors=0),
             "`Algorithm`, 2 runners": probe("pgkq_algorithm", **run, runners=2),
@@ -109,7 +118,7 @@ def _afterwards(folder: Path, first: Timing) -> list[str]:
         ["export", folder],
         ["evaluate", folder, "--episodes=10"],
     ]
-    return [f"{timed('pgkq', *command).seconds:.1f}" for command in commands]
+    return [f"{timed('pgkq', *command, cores=ONE_CORE).seconds:.1f}" for command in commands]
 
 
 def fill_ledger(folder: Path, size: int) -> None:

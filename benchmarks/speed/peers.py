@@ -1,12 +1,11 @@
 """pgkq beside RLlib's PPO and Stable-Baselines3's."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 
 from benchmarks import summary
-from benchmarks.speed.timing import CORES, Timing, probe
+from benchmarks.speed.timing import CORES, ONE_CORE, Timing, probe
 from benchmarks.tables import table
 from benchmarks.tasks import SUITE
 
@@ -29,7 +28,7 @@ RLLIB = [{"runners": 0, "envs": 16}, {"runners": 2, "envs": 8}]
 def sampling() -> str:
     rows = []
     for env, episodes in ("HalfCheetah-v5", 8), ("HalfCheetah-v5", 64), ("Hopper-v5", 256):
-        marks = probe("samplers", env=env, episodes=episodes, rounds=4).marks[1:]
+        marks = probe("samplers", ONE_CORE, env=env, episodes=episodes, rounds=4).marks[1:]
         rates = [mark["env_steps"] / np.array(mark["seconds"]) for mark in marks]
         ours, bare, *rllib = np.median(rates, axis=0)
         figures = (f"{rate:,.0f}" for rate in (ours, bare, max(rllib)))
@@ -51,24 +50,20 @@ def _ours(env: str, cores: list[int] = CORES, **settings: object) -> Timing:
 
 
 def training() -> str:
-    rates, launches, cores = [], [], []
+    rates, launches = [], []
     for env in RUNS:
-        ours, alone = _ours(env), _ours(env, CORES[:1], actors=0)
-        with ThreadPoolExecutor() as pool:
-            twins = list(pool.map(partial(_ours, env, actors=0), ([core] for core in CORES)))
+        ours, alone = _ours(env), _ours(env, ONE_CORE, actors=0)
         batch = 16 * round(ours.marks[-1]["env_steps"] / len(ours.marks) / 16)
         peers = _best("rllib", RLLIB, env, batch), _best("sb3", SB3, env, batch)
-        beside = [f"{rate:,.0f} ({ours.rate / rate:.1f}x)" for rate, _ in peers]
+        others = [*(rate for rate, _ in peers), alone.rate]
+        beside = [f"{rate:,.0f} ({ours.rate / rate:.1f}x)" for rate in others]
         rates.append([env, f"{batch:,}", f"{ours.rate:,.0f}", *beside])
         seconds = ours.launch, alone.launch, *(launch for _, launch in peers)
         launches.append([env, *(f"{value:.1f}" for value in seconds)])
-        gains = ours.rate / alone.rate, sum(twin.rate for twin in twins) / alone.rate
-        cores.append([env, f"{alone.rate:,.0f}", *(f"{gain:.2f}x" for gain in gains)])
     peers = ["RLlib", "Stable-Baselines3"]
     tables = [
-        table(["Steps a second", "Batch", "pgkq", *peers], rates),
+        table(["Steps a second", "Batch", "pgkq", *peers, "pgkq on one core"], rates),
         table(["Seconds to the first iteration's end", "pgkq", "`--actors 0`", *peers], launches),
-        table(["Steps a second", "One core", "Two cores", "Two separate runs"], cores),
     ]
     return "\n\n".join(tables)
 

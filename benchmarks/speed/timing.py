@@ -14,6 +14,7 @@ from typing import Any
 ROOT = Path(__file__).parents[2]
 PROBLEMS = Path(__file__).with_name("problems.py")
 CORES = sorted(os.sched_getaffinity(0))[:2]
+ONE_CORE = CORES[:1]
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,9 @@ def probe(name: str, cores: list[int] = CORES, **options: Any) -> Timing:
     return timed("benchmarks.speed.probes", name, json.dumps(options), cores=cores)
 
 
-def command_line(folder: Path, *arguments: object) -> Timing:
+def command_line(folder: Path, *arguments: object, cores: list[int]) -> Timing:
     """Run a `pgkq` command that trains in `folder`, and take its marks from the run's log."""
-    began, timing = time.time(), timed("pgkq", *arguments)
+    began, timing = time.time(), timed("pgkq", *arguments, cores=cores)
     log = folder / "progress.jsonl"
     lines = list(map(json.loads, log.read_text().splitlines()))
     start = log.stat().st_mtime - lines[-1]["seconds"] - began
