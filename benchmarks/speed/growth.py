@@ -33,4 +33,5 @@ def report() -> str:
         rows.append([name, f"{small:.1f} to {large:.1f}", f"{large / small:.1f}x", memory])
     used = np.array([mark["megabytes"] for mark in pair[1].marks]).reshape(5, -1).mean(axis=1)
     lines = table(["Ten times the", "Seconds", "Ratio", "Peak, MB"], rows)
-    return f"{lines}\n\nMemory in each 100 of those iterations: {used.round()} MB."
+    hundreds = ", ".join(f"{megabytes:.0f}" for megabytes in used)
+    return f"{lines}\n\nMemory in each 100 of those iterations: {hundreds} MB."
