@@ -14,6 +14,7 @@ from benchmarks.tables import table
 from benchmarks.tasks import Task, reacher
 from pgkq_actors.policy import weights_of
 from pgkq_actors.rollout import Batch, LocalSampler
+from pgkq_protos.errors import PgkqError
 from pgkq_protos.settings import RolloutSettings
 
 SCRAMBLES = 20
@@ -74,7 +75,12 @@ def _curve(sampling: str, baseline: str, optimiser: str, rate: float, seed: int)
         )
 
     path = RESULTS / "lqr" / f"{sampling}-{baseline}-{optimiser}-{rate}.{seed}.csv"
-    return -load_or_run(path, run)["true_return"]
+    try:
+        return -load_or_run(path, run)["true_return"]
+    except PgkqError as error:
+        if "NaN or infinity" not in str(error):
+            raise
+        return np.full(ITERATIONS, np.inf)  # the step size made it diverge
 
 
 def _costs(sampling: str, baseline: str, optimiser: str, seeds: range) -> tuple[float, np.ndarray]:
