@@ -1,11 +1,13 @@
 import json
 import math
+import os
 import resource
 import shutil
 import signal
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pgkq
@@ -217,3 +219,16 @@ def test_a_run_folder_of_each_released_format_opens_and_goes_on(stored):
     assert pgkq.load_policy("run")([0, 0, 0.1, 1]) in (0, 1)
     assert pgkq.resume("run", budget=12).paid > len(before)
     assert records("run")[: len(before)] == before
+
+
+@pytest.mark.timeout(120)
+def test_an_interrupt_at_any_moment_ends_the_run():
+    def soon(progress):
+        if progress.iteration == 1:
+            threading.Timer(delay, os.kill, [os.getpid(), signal.SIGTERM]).start()
+
+    options = {"method": "all", "episodes": 4, "iterations": 10_000, "on_iteration": soon}
+    with Outside().serving() as reward:
+        for delay in np.linspace(0, 0.05, 40):
+            with pytest.raises(KeyboardInterrupt):
+                train(f"run-{delay}", reward, **options)

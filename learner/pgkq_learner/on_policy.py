@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from pgkq_learner.critic import Critic, with_time
 from pgkq_learner.learner import Learner, Pace, joined
 from pgkq_learner.losses import ppo_bounds, ppo_loss, vpg_loss
 from pgkq_learner.terms import Experience, Objective, Table, tabulate
+from pgkq_protos.aside import Aside
 from pgkq_protos.descent import Adam, descend
 from pgkq_protos.episode import Array, Episode
 from pgkq_protos.errors import PgkqError
@@ -107,9 +108,10 @@ class OnPolicyLearner(Learner):
         if selection.credits:
             rows, lessons = self._rows(selection.credits, report.undiscounted)
             # Neither update needs the other, and torch computes outside the interpreter's lock.
-            with ThreadPoolExecutor(1) as aside:
-                taught = aside.submit(self._update_critic, lessons, iteration)
+            taught = Aside(partial(self._update_critic, lessons, iteration))
+            try:
                 kl = self._update_policy(rows, iteration, left, report.confidence)
+            finally:
                 taught.result()
         # New moments move the policy, and the small steps near the end could not bring it back.
         if self._latest and left > FADE and not report.finished:

@@ -7,6 +7,7 @@ import grpc
 import tenacity
 from grpc import StatusCode
 
+from pgkq_protos.aside import Aside
 from pgkq_protos.errors import PgkqError
 from pgkq_protos.selection import Candidate, Credit, Report, Selection
 from pgkq_protos.transport import Endpoint
@@ -25,7 +26,9 @@ class SelectorClient:
         self._endpoint, self._run, self._mirror, self._patience = endpoint, run, mirror, patience
         self._channel = endpoint.connect(ping_seconds=10)
         self._stub = SelectorServiceStub(self._channel)
-        self._is_open = False
+        self._is_open = self._is_closing = False
+        self._under_way: Aside[Selection] | None = None
+        self._cancel: Callable[[], object] = lambda: None
         self.listeners: list[Callable[[int], None]] = []  # told how many scores are awaited
 
     def select(
@@ -48,12 +51,13 @@ class SelectorClient:
                 lambda error: isinstance(error, grpc.RpcError) and error.code() in PASSING
             ),
             # Time spent inside a call may be hours of honest waiting, so only the pauses count.
-            stop=lambda attempt: attempt.idle_for >= self._patience,
+            stop=lambda attempt: attempt.idle_for >= self._patience or self._is_closing,
             wait=tenacity.wait_exponential(0.05, max=1),
             reraise=True,
         )
         try:
-            return retrying(self._select, requests)
+            self._under_way = Aside(lambda: retrying(self._select, requests))
+            return self._under_way.result()
         except grpc.RpcError as error:
             if error.code() == StatusCode.FAILED_PRECONDITION:
                 raise PgkqError(error.details()) from None
@@ -61,14 +65,15 @@ class SelectorClient:
 
     def _select(self, requests: list[pb.SelectRequest]) -> Selection:
         metadata = self._endpoint.metadata
-        if not self._is_open:
+        if not (self._is_open or self._is_closing):
             self._stub.Open(self._opening(), metadata=metadata)
             self._run.mix = False
         self._is_open = False  # until this call succeeds, since a broken one may have lost news
         credits, recalled, entries = list[Credit](), list[Credit](), []
         replies = self._stub.Select(iter(requests), metadata=metadata)
+        self._cancel = replies.cancel
         try:
-            for reply in replies:
+            for reply in () if self._is_closing else replies:
                 match reply.WhichOneof("part"):
                     case "update" if reply.update.HasField("entry"):
                         entries.append(reply.update.entry)
@@ -102,6 +107,10 @@ class SelectorClient:
 
     def close(self) -> None:
         """Stop the buying. If the selector is out of reach, a resume fetches what is missing."""
+        self._is_closing = True
+        self._cancel()
+        if self._under_way:
+            self._under_way.wait(5)
         with self._channel, suppress(grpc.RpcError):
             request = pb.CloseRequest(run_id=self._run.run_id)
             self._copy(list(self._stub.Close(request, 30, self._endpoint.metadata)))
