@@ -1,6 +1,7 @@
 """`python -m benchmarks NAME` prints that benchmark's tables. Finished runs are not repeated."""
 
 import multiprocessing
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -13,6 +14,7 @@ from benchmarks import (
     capacity,
     cost,
     full_length,
+    overlap,
     paper,
     robustness,
     rqmc,
@@ -38,6 +40,11 @@ SPEED_PARTS = {
 processes = click.option("--processes", default=2, show_default=True)
 
 
+def _on_each_task(measure: Callable[..., object], processes: int) -> None:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(partial(measure, seeds=SEEDS), SUITE))
+
+
 @click.group(help=__doc__)
 def main() -> None:
     torch.set_num_threads(1)
@@ -46,9 +53,15 @@ def main() -> None:
 @main.command("suite", help=summary.__doc__)
 @processes
 def run_suite(processes: int) -> None:
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(partial(summary.measure, seeds=SEEDS), SUITE))
+    _on_each_task(summary.measure, processes)
     print(summary.report(SEEDS))
+
+
+@main.command("overlap", help=overlap.__doc__)
+@processes
+def run_overlap(processes: int) -> None:
+    _on_each_task(overlap.measure, processes)
+    print(overlap.report(SEEDS))
 
 
 @main.command("paper", help=paper.__doc__)

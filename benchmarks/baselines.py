@@ -69,6 +69,7 @@ class Form:
             credits = self._credits(list(range(len(self.episodes))))
             report = Report(paid=0, failed=0, repeated=0, reused=0, finished=True)
             self._learner.learn(Selection(credits, report, b""), iteration, set())
+            self._learner.finish()
         self._observe()
 
         log_probs = [

@@ -44,7 +44,9 @@ def selector_seconds(
     model, began = RewardModel(load), time.process_time()
     model.learn(observed, one_score, batch, rng)
     fitted = time.process_time()
-    GradientError(*map(model.whiten, gradient_map(model, batch, sketches))).gains()
+    model.keep(batch)
+    gradient = model.whiten(gradient_map(model, batch, sketches))
+    GradientError(gradient, lambda: model.probes(batch)).gains()
     model.credit(batch)
     return fitted - began, time.process_time() - fitted
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 RESULTS = Path(__file__).parent / "results"
 WINDOW = 5  # points that a return is averaged over, when it is held against a target
@@ -24,8 +25,14 @@ class Point(NamedTuple):
     true_return: float
 
 
+def smoothed(returns: ArrayLike) -> np.ndarray:
+    """Return the trailing mean."""
+    sums = np.convolve(returns, np.ones(WINDOW))[: 1 - WINDOW]
+    return sums / np.minimum(np.arange(1, len(sums) + 1), WINDOW)
+
+
 def has_reached(points: list[Point], target: float) -> bool:
-    return bool(np.mean([point.true_return for point in points[-WINDOW:]]) >= target)
+    return bool(smoothed([point.true_return for point in points])[-1] >= target)
 
 
 def load(path: Path) -> np.ndarray:

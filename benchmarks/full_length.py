@@ -6,8 +6,7 @@ from itertools import product
 import gymnasium as gym
 
 from benchmarks import ours
-from benchmarks.curves import RESULTS, Job, load
-from benchmarks.summary import smoothed
+from benchmarks.curves import RESULTS, Job, load, smoothed
 from benchmarks.tasks import Task
 
 # CleanRL's ppo_continuous_action.py on the v4 tasks, after a million steps.
@@ -36,7 +35,7 @@ def report() -> str:
     lines = ["| Task | Rewards | CleanRL | Reached | Paid | Steps |", "|---" * 6 + "|"]
     for (env, one_score), job in zip(CASES, jobs(), strict=True):
         curve = load(job.path)
-        kind, reached = "one score" if one_score else "per step", smoothed(curve)[-1]
+        kind, reached = "one score" if one_score else "per step", smoothed(curve["true_return"])[-1]
         spent = f"{curve['paid'][-1]:.0f} | {curve['env_steps'][-1]:,.0f}"
         lines.append(f"| {env} | {kind} | {PUBLISHED[env]:,} | {reached:,.0f} | {spent} |")
     return "\n".join(lines)

@@ -2,13 +2,11 @@
 
 import tempfile
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import grpc
 import gymnasium as gym
 import numpy as np
 
@@ -16,6 +14,8 @@ import pgkq
 from benchmarks.curves import Point, has_reached
 from benchmarks.tasks import Step, Task
 from pgkq_learner.checkpoint import Progress
+from pgkq_protos.settings import ListenSettings
+from pgkq_protos.transport import serving
 from pgkq_protos.v1 import reward_pb2 as pb
 from pgkq_protos.v1 import reward_pb2_grpc
 
@@ -46,16 +46,10 @@ class Oracle(reward_pb2_grpc.RewardServiceServicer):
             return pb.ScoreResponse(episode_id=episode.id, rewards={"values": rewards})
         return pb.ScoreResponse(episode_id=episode.id, score=sum(rewards) + noise)
 
-    @contextmanager
-    def serving(self) -> Iterator[str]:
-        server = grpc.server(ThreadPoolExecutor(4))
-        reward_pb2_grpc.add_RewardServiceServicer_to_server(self, server)
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        try:
-            yield f"grpc://127.0.0.1:{port}"
-        finally:
-            server.stop(None)
+
+def served(servicer: reward_pb2_grpc.RewardServiceServicer) -> AbstractContextManager[str]:
+    add = partial(reward_pb2_grpc.add_RewardServiceServicer_to_server, servicer)
+    return serving("pgkq.v1.RewardService", add, ListenSettings(), 0, "")
 
 
 class Watched(gym.Wrapper):
@@ -91,7 +85,8 @@ def train(
     log = [] if log is None else log
 
     def note(progress: Progress) -> None:
-        paid, episodes = (log[-1].paid, log[-1].episodes) if log else (0, 0)
+        behind = log[:-1] if settings.get("overlap") else log
+        paid, episodes = behind[-1].paid if behind else 0, log[-1].episodes if log else 0
         played = [rewards for rewards in oracle.unread if rewards]  # pgkq also resets to look
         batch, oracle.unread = played[: progress.episodes - episodes], []
         mean = float(np.mean([sum(rewards) for rewards in batch]))
@@ -101,7 +96,7 @@ def train(
         if progress.env_steps >= max_steps or has_reached(points, until):
             raise _Enough
 
-    with oracle.serving() as address, tempfile.TemporaryDirectory() as folder, suppress(_Enough):
+    with served(oracle) as address, tempfile.TemporaryDirectory() as folder, suppress(_Enough):
         options = {"actors": 0, "quiet": True, "out": Path(folder), "workers": 4, **settings}
         pgkq.train(ENV, address, on_iteration=note, **options)
     return points

@@ -12,6 +12,7 @@ from benchmarks.tasks import SUITE, Task
 
 Curves = list[np.ndarray]
 MAX_STEPS = 400_000
+VARIANTS = {"": {}, "random": {"select": "random"}, "overlap": {"overlap": True}}
 NETWORK_DECAY = 0.1  # the best of 0.1, 3 and 15 on gait-score
 
 
@@ -35,9 +36,9 @@ def _curves(name: str, label: str, run: Callable[..., list[Point]], seeds: range
     return [load_or_run(path, partial(run, SUITE[name], seed)) for seed, path in paths.items()]
 
 
-def bayes(name: str, seeds: range, select: str = "quadrature") -> Curves:
-    run = partial(_train, budget=budget_of(SUITE[name]), select=select)
-    return _curves(name, "bayes" if select == "quadrature" else "bayes-random", run, seeds)
+def bayes(name: str, seeds: range, variant: str = "") -> Curves:
+    run = partial(_train, budget=budget_of(SUITE[name]), **VARIANTS[variant])
+    return _curves(name, f"bayes-{variant}".rstrip("-"), run, seeds)
 
 
 def pay_all(name: str, seeds: range) -> Curves:

@@ -8,7 +8,7 @@ from statistics import geometric_mean
 import numpy as np
 
 from benchmarks import sb3, suite
-from benchmarks.curves import WINDOW, final_return
+from benchmarks.curves import final_return, smoothed
 from benchmarks.suite import Curves
 from benchmarks.tables import table
 from benchmarks.tasks import SUITE
@@ -17,14 +17,8 @@ RIVALS = ["Stable-Baselines3", "all", "kq-reward", "reward network", "random cho
 HEADLINE = {"Gait, one reward a step": "gait", "Gait, one score an episode": "gait-score"}
 
 
-def smoothed(curve: np.ndarray) -> np.ndarray:
-    """Return the trailing mean of the true return."""
-    sums = np.convolve(curve["true_return"], np.ones(WINDOW))[: len(curve)]
-    return sums / np.minimum(np.arange(1, len(curve) + 1), WINDOW)
-
-
 def crossing(curve: np.ndarray, target: float) -> np.void | None:
-    reached = np.flatnonzero(smoothed(curve) >= target)
+    reached = np.flatnonzero(smoothed(curve["true_return"]) >= target)
     return curve[reached[0]] if len(reached) else None
 
 
@@ -70,7 +64,7 @@ def measure(name: str, seeds: range) -> dict[str, Result]:
         "Stable-Baselines3": sb3.best_curves(name, seeds)[1],
         "all": suite.pay_all(name, seeds),
         **({} if SUITE[name].one_score else {"kq-reward": suite.kq_reward(name, seeds)}),
-        "random choice": suite.bayes(name, seeds, select="random"),
+        "random choice": suite.bayes(name, seeds, "random"),
     }
     initial = np.mean([curve["true_return"][0] for curve in curves["bayes"]])
 
@@ -171,7 +165,10 @@ def _plot(
                 paid = np.geomspace(
                     max(1, *(c["paid"][0] for c in curves)), max(c["paid"][-1] for c in curves), 80
                 )
-                runs = [smoothed(c)[np.searchsorted(c["paid"], paid + 1e-6) - 1] for c in curves]
+                runs = [
+                    smoothed(c["true_return"])[np.searchsorted(c["paid"], paid + 1e-6) - 1]
+                    for c in curves
+                ]
                 band(axis, paid, np.array(runs), method, color=f"C{colour}", zorder=10 - colour)
         axis.axhline(found["bayes"].target, color="grey", linestyle=":", linewidth=1)
         axis.set(title=name, xscale="log", xlabel="paid episodes")

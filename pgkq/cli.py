@@ -1,5 +1,6 @@
 """The command line. Its flags are generated from the settings, and heavy imports wait."""
 
+import gc
 import json
 import os
 import sys
@@ -206,6 +207,7 @@ def check(**options: Any) -> None:
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its faults reach the user in our own words
+    gc.set_threshold(10_000)  # at 700, collecting takes a tenth of the time that imports do
     try:
         commands(prog_name="pgkq", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

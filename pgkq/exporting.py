@@ -128,7 +128,6 @@ def _onnx(policy: Policy) -> bytes:
         cause = describe(error.__cause__ or error)[:300]
         raise PgkqError(f"the policy cannot be written as ONNX: {cause}") from error
     assert program is not None
-    proto = program.model_proto
-    for node in proto.graph.node:  # these hold stack traces, with this machine's paths
-        node.ClearField("metadata_props")
-    return proto.SerializeToString()
+    for node in program.model.graph.all_nodes():  # these hold stack traces, with their paths
+        node.metadata_props.clear()
+    return program.model_proto.SerializeToString()

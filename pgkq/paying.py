@@ -1,10 +1,12 @@
 """Pays for a list of episodes outside any training run, as `check` and `evaluate` do."""
 
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from pgkq.endpoints import local_reward_server
 from pgkq_evaluator.job import Backend
+from pgkq_protos.aside import Aside
 from pgkq_protos.selection import Candidate
 from pgkq_protos.settings import CallSettings, RewardSettings, SelectionSettings
 from pgkq_protos.transport import Endpoint
@@ -26,7 +28,9 @@ def pay_for(
         ledger = stack.enter_context(closing(Ledger(folder / LEDGER)))
         purse = Purse(limits, ledger, stack.enter_context(closing(Buyer(ledger, reward, limits))))
         purchases = [Purchase(index, is_random=True) for index in range(len(candidates))]
-        records = purse.buy(1, candidates, purchases, 1, evaluation=True)
-        for _ in purse.wait_for(records):
+        # The ledger's lock is kept out of this thread, where Ctrl-C lands.
+        records = Aside(partial(purse.buy, 1, candidates, purchases, 1, evaluation=True)).result()
+        waiting = purse.wait_for(records)
+        while Aside(partial(next, waiting, 0)).result():
             pass
         return [ledger[record.id] for record in records]

@@ -18,16 +18,16 @@ class Act:
     """Takes one raw observation, and returns an action for `env.step`."""
 
     def __init__(self, policy: Policy, seed: int | None) -> None:
-        self.policy, self._rng = policy, np.random.default_rng(seed)
+        self.policy, self._quick, self._rng = policy, policy.quickest(), np.random.default_rng(seed)
 
     def __call__(self, observation: Any, explore: bool = False, mask: Any = None) -> Any:
         """Return the most likely action that `mask` allows, or with `explore` a sampled one."""
-        layouts = self.policy.layouts
+        layouts, head = self.policy.layouts, self._quick.head
         rows = layouts.observation.encode(layouts.observation.stack([observation]))
-        uniforms = self._rng.uniform(1e-12, 1, (1, self.policy.head.entries)) if explore else None
+        noise = head.variates(self._rng.uniform(1e-12, 1, (1, head.entries))) if explore else None
         mask = observation[KEY] if mask is None and layouts.mask == "observation" else mask
         masks = None if mask is None else allowed(layouts, [mask])
-        return self.policy.act(rows, uniforms, masks)[1][0]
+        return self._quick.act(rows, noise, masks)[1][0]
 
 
 def load_policy(

@@ -1,5 +1,6 @@
 """pgkq as an RLlib algorithm: `PGKQConfig().environment(...).pgkq(...).build_algo()`."""
 
+import threading
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -81,6 +82,9 @@ class PGKQ(LoopAlgorithm):
         self._loop: Loop | None = None
         self._plan: Plan | None = None
         self._run, self._ray = ExitStack(), ExitStack()
+        # A script may end without `stop()`. By `atexit`, the services could no longer answer.
+        for stack in self._ray, self._run:
+            threading._register_atexit(stack.close)  # type: ignore[attr-defined]
         runners = config.get("num_env_runners", 0) if config else 0
         self._ray.enter_context(local_ray(max(runners, 1)))
         try:

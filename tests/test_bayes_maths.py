@@ -85,6 +85,27 @@ def test_moving_credit_to_the_steps_keeps_each_total():
         assert moved.bonus != plain.bonus
 
 
+def test_one_pass_gives_what_nudging_each_input_in_turn_does():
+    fit, summary = fitted(one_score=True)[0].fit, summaries(traces(9, 4))
+    coefficients = torch.tensor(np.random.default_rng(0).normal(size=len(fit.prior_std)))
+
+    def value(summary):
+        rows = fit.episode_rows(summary)
+        return (rows @ coefficients[-rows.shape[1] :]).mean()
+
+    nudges = summary.std(axis=0)
+    slow = [value(summary + nudge) - value(summary) for nudge in np.diag(nudges)]
+    np.testing.assert_allclose(fit.nudged_values(summary, nudges, coefficients), slow, atol=1e-4)
+
+
+def test_kept_features_give_way_to_a_new_fit():
+    (model, _, observed), batch = fitted(one_score=False), traces(9, 4)
+    model.keep(batch)
+    model.learn(dict(list(observed.items())[:5]), False, batch, np.random.default_rng(0))
+    kept, fresh = ([p.total for p in model.predict(given)] for given in (batch, list(batch)))
+    assert kept == fresh
+
+
 def test_a_restored_model_is_the_same_to_the_bit():
     model, paid, observed = fitted(one_score=False)
     restored = RewardModel(paid.get)
@@ -103,7 +124,7 @@ def test_the_gradient_map_equals_its_defining_sum():
             score = own[t] - np.mean([other[t] for other in scores if len(other) > t], axis=0)
             to_go = sum(DECAY ** (u - t) * rows[u, :width] for u in range(t, len(trace)))
             slow += np.outer(score, np.append(to_go, rows[-1, width:]))
-    np.testing.assert_allclose(gradient_map(model, batch, scores)[0], slow, atol=1e-3)
+    np.testing.assert_allclose(gradient_map(model, batch, scores), slow, atol=1e-3)
 
 
 def test_gains_are_the_falls_in_the_expected_squared_error():
@@ -114,7 +135,7 @@ def test_gains_are_the_falls_in_the_expected_squared_error():
         rows = probes[list(bought)].reshape(-1, 7)
         return np.trace(gradient @ np.linalg.inv(np.eye(7) + rows.T @ rows) @ gradient.T)
 
-    error = GradientError(torch.from_numpy(gradient), torch.from_numpy(probes))
+    error = GradientError(torch.from_numpy(gradient), lambda: torch.from_numpy(probes))
     np.testing.assert_allclose(error.gains(), [after() - after(i) for i in range(4)])
     error.observe(2)
     assert error.remaining == pytest.approx(after(2))

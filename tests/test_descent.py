@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pgkq_protos.descent import Adam, Optimiser, descend
+from pgkq_protos.descent import Adam, Sgd, descend
 
 PAIRS = {
     "adam": (lambda p: Adam(p, 0.1, eps=1e-3), lambda p: torch.optim.Adam(p, 0.1, eps=1e-3)),
@@ -9,9 +9,9 @@ PAIRS = {
         lambda p: Adam(p, 0.1, (0.8, 0.9), decay=0.3),
         lambda p: torch.optim.AdamW(p, 0.1, (0.8, 0.9), weight_decay=0.3),
     ),
-    "sgd": (lambda p: Optimiser(p, 0.1), lambda p: torch.optim.SGD(p, 0.1)),
+    "sgd": (lambda p: Sgd(p, 0.1), lambda p: torch.optim.SGD(p, 0.1)),
     "nesterov": (
-        lambda p: Optimiser(p, 0.1, 0.9),
+        lambda p: Sgd(p, 0.1, 0.9),
         lambda p: torch.optim.SGD(p, 0.1, 0.9, nesterov=True),
     ),
 }

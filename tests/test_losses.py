@@ -1,39 +1,20 @@
 import numpy as np
 import pytest
-import torch
 from gymnasium.spaces import Box
 from torch import tensor
 
-from pgkq_actors.heads import GaussianHead
 from pgkq_actors.networks import Normaliser
-from pgkq_learner.losses import advantages, bonus_advantages, ppo_bounds, ppo_loss, vpg_loss
+from pgkq_learner.losses import advantages, bonus_advantages, ppo_bounds, ppo_slopes
 from pgkq_learner.terms import Experience, Objective, tabulate
-from pgkq_protos.layout import Layout, Layouts
+from pgkq_protos.layout import Layout
 from pgkq_protos.selection import Credit
 
 
-def test_vpg_gradient_is_minus_weight_times_advantage():
-    log_probs = torch.zeros(2, requires_grad=True)
-    vpg_loss(log_probs, tensor([4.0, -8]), tensor([0.25, 0.75])).backward()
-    assert log_probs.grad.tolist() == [-1, 6]
-
-
 def test_ppo_gradient_stops_only_where_the_ratio_has_gone_far_enough():
-    log_ratios = tensor([1.1, 1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
-    weights = tensor([0.1, 0.2, 0.3, 0.15, 0.25])
-    gains = weights * tensor([2.0, 2, -2, 2, -2])
-    ppo_loss(log_ratios, gains, *ppo_bounds(gains, clip=0.2)).backward()
+    gains = np.array([0.1, 0.2, 0.3, 0.15, 0.25]) * [2.0, 2, -2, 2, -2]
+    slopes = ppo_slopes(np.log([1.1, 1.5, 1.5, 0.5, 0.5]), gains, *ppo_bounds(gains, clip=0.2))
     # -weight * ratio * advantage, or 0 where the clip holds.
-    torch.testing.assert_close(log_ratios.grad, tensor([-0.22, 0, 0.9, -0.15, 0]))
-
-
-@pytest.mark.parametrize("network_spreads", [False, True])
-def test_a_gaussians_log_density_is_that_of_torchs_normal(network_spreads):
-    head = GaussianHead(Layouts.of(Box(-1, 1, (1,)), Box(-1, 1, (3,))), network_spreads)
-    values = torch.randn(5, head.outputs + 3, generator=torch.Generator().manual_seed(0))
-    outputs, draws = values[:, 3:], values[:, :3]
-    exact = head.distribution(outputs, draws).log_prob(draws).sum(-1)
-    torch.testing.assert_close(head.log_prob(outputs, draws), exact)
+    np.testing.assert_allclose(slopes, [-0.22, 0, 0.9, -0.15, 0])
 
 
 def test_gae_equals_its_defining_sum():

@@ -1,11 +1,11 @@
+from itertools import chain
+
 import numpy as np
 import pytest
 import torch
 
 from pgkq_actors import rollout
 from pgkq_actors.policy import weights_of
-from pgkq_learner.learner import joined
-from pgkq_learner.losses import vpg_loss
 from pgkq_learner.on_policy import OnPolicyLearner
 from pgkq_protos.selection import Candidate
 from pgkq_protos.settings import LearnerSettings
@@ -91,13 +91,10 @@ def first_gradient(method, paid):
     ]
     scores = [Score(e.id, distance(e).sum(), distance(e).astype(float)) for e in chosen]
     credits = selector.weigh(batch, scores, scores).credits
-    table, inputs = learner.table(credits, undiscounted=False)
-    draws = {each.episode.id: each.draws for each in rollouts}
-    log_probs = learner.policy.log_prob(
-        inputs[:, :-1], joined(draws[c.episode_id] for c in credits)
-    )
-    vpg_loss(log_probs, torch.tensor(table.advantages), torch.tensor(table.weights)).backward()
-    return torch.cat([p.grad.flatten() for p in learner.policy.parameters()]), credits
+    table, rows = learner.table(credits, False)[0], learner.rows(credits, False)[0]
+    rows = rows._replace(advantages=table.advantages, weights=table.weights * len(table.weights))
+    parts = chain(*learner.update.gradients(learner.update.steps(rows, clip=0.2), floor=0))
+    return torch.tensor(np.concatenate([part.ravel() for part in parts])), credits
 
 
 @pytest.mark.parametrize("method", ["kq-return", "kq-reward"])

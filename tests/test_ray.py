@@ -121,9 +121,8 @@ config.pgkq(out="rllib", episodes=16, epochs=4, learning_rate=0.01, **{RUN})
 algo = config.build_algo()
 assert isinstance(algo, Algorithm)
 results = [algo.train(), algo.train()]
-assert algo.env_runner_group.foreach_env_runner(
-    lambda runner: runner.num_env_steps_sampled_lifetime
-) == [0, results[-1]["num_env_steps_sampled_lifetime"]]
+here, there = algo.env_runner_group.foreach_env_runner(lambda r: r.num_env_steps_sampled_lifetime)
+assert here == 0 and there > results[-1]["num_env_steps_sampled_lifetime"]  # by the next batch
 saved = algo.save_to_path("{{folder}}/saved")
 algo.stop()
 shutil.rmtree("rllib")
@@ -139,8 +138,7 @@ algo.stop()
 config = PGKQConfig().environment({POINT!r}).env_runners(num_env_runners=0)
 config.rl_module(rl_module_spec=RLModuleSpec(Small, model_config={{"width": 5}}))
 algo = config.pgkq(out="own", **{RUN}).build_algo()
-algo.train()
-algo.stop()
+algo.train()  # and the script must end without a stop()
 assert pgkq.load_policy("own").policy.network.module.layers[0].out_features == 5
 """
 
@@ -148,7 +146,7 @@ assert pgkq.load_policy("own").policy.network.module.layers[0].out_features == 5
 def test_the_rllib_algorithm_is_the_same_loop_through_a_checkpoint(tmp_path):
     Path("script.py").write_text(SCRIPT.replace("{folder}", str(tmp_path)))
     variables = os.environ | {"HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
-    subprocess.run([sys.executable, "script.py"], check=True, env=variables)
+    subprocess.run([sys.executable, "script.py"], check=True, env=variables, timeout=150)
     train("plain", env_kwargs={"steps": 6}, seed=3, **RUN)
     assert outcome("rllib") == outcome("plain")
 
@@ -161,6 +159,7 @@ options = dict(episodes=16, epochs=4, learning_rate=0.01, quiet=True, **{RUN})
 with local_ray(cpus=1):
     for folder, target in ("first", 1), ("second", -1):
         pgkq.train({POINT!r}, lambda e: -abs(e.observations[-1, 0] - target), out=folder, **options)
+    pgkq.train({POINT!r}, overlap=True, out="ahead", **options)
     with pytest.raises(pgkq.PgkqError, match="no room for 3 actors within 2 s.*it has 1"):
         pgkq.train({POINT!r}, actors=3, patience=2, **options)
     assert ray.get(ray.put("still up")) == "still up"
@@ -172,4 +171,6 @@ def test_it_trains_twice_inside_the_users_own_ray_session():
     assert [sum(line["episodes_by_host"].values()) for line in progress("first")[:3]] == [16] * 3
     train("local", lambda e: -abs(e.observations[-1, 0] + 1), **RUN)
     assert outcome("second") == outcome("local") != outcome("first")
+    train("behind", overlap=True, **RUN)
+    assert outcome("ahead") == outcome("behind")
     assert not Path("runs").exists()

@@ -26,6 +26,7 @@ from tests.support.runs import (
     POINT,
     QUICK,
     REWARDS,
+    ROOT,
     Outside,
     command,
     honest,
@@ -187,6 +188,7 @@ def test_tensorboard_gets_each_iteration(run):
 def test_the_exported_policy_gives_the_same_actions(env, kwargs, settings):
     train("run", env=f"{ENVS}:{env}", env_kwargs=kwargs, budget=8, iterations=3, **settings)
     session = onnxruntime.InferenceSession(pgkq.export("run")[0])
+    assert str(ROOT).encode() not in Path("run/export/policy.onnx").read_bytes()
     env, act = getattr(envs, env)(**kwargs), pgkq.load_policy("run")
     env.observation_space.seed(0)
     for size in 1, 50:
@@ -212,7 +214,6 @@ def test_an_export_needs_no_pgkq_and_has_the_best_design_and_a_safe_table():
     best = json.loads(Path("out/best.json").read_text())
     assert best["return"] == sum(best["actions"]) == min(r.score for r in records("run"))
     assert best["info"]["name"][-1].startswith("=")
-    assert str(Path(pgkq.__file__).parents[1]).encode() not in Path("out/policy.onnx").read_bytes()
     script = (
         "import sys, onnxruntime, numpy\n"
         "run = onnxruntime.InferenceSession('out/policy.onnx').run\n"

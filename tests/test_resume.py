@@ -42,6 +42,7 @@ def sometimes_failing(request, context):
     [
         {"budget": 20, "episodes": None},
         {"budget": 20, "lag": 2, "one_score": True},
+        {"budget": 20, "overlap": True, "policy": "tests.support.modules:Small"},
         {"method": "kq-reward", "paid_per_batch": 3, "lag": 1},
         {"method": "kq-return", "paid_per_batch": 3, "algo": "vpg"},
     ],

@@ -83,8 +83,13 @@ def policy_for(action_space):
     )
     with torch.no_grad():
         policy.network.last_bias += torch.linspace(-1, 1, len(policy.network.last_bias))
-    uniforms = np.random.default_rng(0).random((4000, 2))
-    return policy, torch.from_numpy(policy.act(np.zeros((4000, 2), np.float32), uniforms)[0])
+    given = (
+        np.zeros((4000, 2), "f4"),
+        policy.head.variates(np.random.default_rng(0).random((4000, 2))),
+    )
+    draws, actions = policy.quickest().act(*given)
+    np.testing.assert_allclose(policy.act(*given)[1], actions, atol=1e-6)  # in torch
+    return policy, torch.from_numpy(draws)
 
 
 def test_gaussian_draws_have_the_stated_density():
@@ -109,9 +114,10 @@ def test_the_sketch_keeps_the_inner_products_of_the_last_layers_scores():
     log_probs = policy.log_prob(inputs, draws[:3])
     scores = [torch.autograd.grad(value, layer, retain_graph=True) for value in log_probs]
     exact = torch.stack([torch.cat([part.flatten() for part in score]) for score in scores])
-    outputs, features = policy.network(inputs), policy.network.features(inputs).detach()
-    rng = np.random.default_rng(0)
-    sketch = score_sketch(policy.head, outputs, features, draws[:3], 50_000, rng)
+    quick = policy.quickest()
+    _, features, outputs = quick.network.layers(inputs.numpy())
+    slopes = quick.head.scored(outputs, draws[:3].numpy())[1][:, :2]
+    sketch = torch.tensor(score_sketch(slopes, features, 50_000, np.random.default_rng(0)))
     torch.testing.assert_close(
         sketch @ sketch.T, exact @ exact.T, rtol=0, atol=0.03 * (exact @ exact.T).max().item()
     )

@@ -1,14 +1,20 @@
 import sqlite3
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import pgkq
+from pgkq.folder import Manifest
+from pgkq_actors.rollout import Batch, LocalSampler
+from pgkq_learner.checkpoint import Checkpoint
+from pgkq_protos.settings import RolloutSettings
 from tests.support.envs import Spaces
 from tests.support.rewards import distance
 from tests.support.runs import (
     ENVS,
+    POINT,
     REWARDS,
     Outside,
     outcome,
@@ -35,6 +41,7 @@ def outside():
         {"method": "bayes", "budget": 12},
         {"method": "bayes", "budget": 30, "one_score": True},
         {"method": "bayes", "budget": 12, "lag": 2, "select": "random"},
+        {"method": "bayes", "budget": 12, "overlap": True},
         KQ_REWARD,
         {**KQ_REWARD, "algo": "vpg", "lag": 1, "iterations": 40, "learning_rate": 0.003},
         {**KQ_REWARD, "select": "random"},
@@ -88,6 +95,21 @@ def test_the_final_figure_is_from_fresh_paid_episodes_of_the_mode(outside):
 def test_a_fixed_price_stops_at_the_budget(outside):
     train("run", outside.address, method="all", episodes=8, budget=20)
     assert [line["paid"] for line in progress("run")] == [8, 16, 20]
+
+
+def test_with_overlap_a_batch_comes_from_the_policy_of_one_update_earlier(outside):
+    options = {"method": "all", "episodes": 4, "iterations": 4}
+    kept = {}
+
+    def keep(line):
+        kept[line.iteration] = Checkpoint.load(Path("run")).learner["policy"]
+
+    train("run", outside.address, overlap=True, on_iteration=keep, **options)
+    sampler = LocalSampler(RolloutSettings(env=POINT))
+    for iteration in 3, 4:
+        batch = Batch(Manifest.load(Path("run")).run_id, 0, iteration, 4)
+        names = [r.episode.id for r in sampler.sample(kept[iteration - 2], batch)]
+        assert names == progress("run")[iteration - 1]["chosen"]
 
 
 def test_a_seed_repeats_a_run_and_another_does_not(outside):

@@ -4,6 +4,7 @@ import os
 
 import ray
 import torch
+from threadpoolctl import threadpool_limits
 
 from pgkq_actors import shipping
 from pgkq_actors.local_ray import USER_HOME
@@ -15,6 +16,7 @@ from pgkq_protos.settings import RolloutSettings
 
 def settle_in() -> None:
     torch.set_num_threads(1)
+    threadpool_limits(1)
     # A local Ray runs under a private home, but the environment should see the user's.
     if home := os.environ.pop(USER_HOME, None):
         os.environ["HOME"] = home

@@ -1,11 +1,14 @@
 """The small networks that policies and critics are made of."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pgkq_actors.dual import Dual, Values
 from pgkq_protos.episode import Array
 from pgkq_protos.layout import Layout, Leaf
 
@@ -60,7 +63,7 @@ class Encoder(nn.Module):
         return torch.cat([*parts, rows[:, done:]], 1)
 
 
-class Network(nn.Module):
+class Network(Dual):
     """Two tanh layers and a linear one, on an observation followed by `extra` other inputs."""
 
     def __init__(
@@ -76,15 +79,41 @@ class Network(nn.Module):
         self.last_bias = nn.Parameter(torch.zeros(outputs))
         self.encoder = encoder
 
-    def features(self, inputs: Tensor) -> Tensor:
-        hidden = torch.addmm(self.first_bias, self.encoder.forward(inputs), self.first).tanh_()
-        return torch.addmm(self.second_bias, hidden, self.second).tanh_()
+    def layers(self, inputs: Values) -> tuple[Values, Values, Values]:
+        """Return both hidden layers, and the outputs."""
+        lower = self.xp.tanh(self.encoder.forward(inputs) @ self.first + self.first_bias)
+        upper = self.xp.tanh(lower @ self.second + self.second_bias)
+        return lower, upper, upper @ self.last + self.last_bias
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return torch.addmm(self.last_bias, self.features(inputs), self.last)
+    def forward(self, inputs: Values) -> Values:
+        return self.layers(inputs)[2]
 
 
-class Normaliser(nn.Module):
+def linearised(
+    network: nn.Module, inputs: Values
+) -> tuple[Values, Callable[[Values], Sequence[Values]]]:
+    """Return the outputs, and what turns a loss's slopes in them into the parameters' gradients."""
+    if isinstance(inputs, Tensor):
+        with torch.enable_grad():
+            tracked = network(inputs)
+        parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        gradients = partial(torch.autograd.grad, tracked, parameters, materialize_grads=True)
+        return tracked.detach(), gradients
+
+    assert isinstance(network, Network)  # no other has a NumPy twin
+    lower, upper, outputs = network.layers(inputs)
+
+    def chain_rule(at_outputs: Values) -> list[Values]:
+        at_upper = at_outputs.dot(network.last.T) * (1 - upper * upper)
+        at_lower = (at_upper @ network.second.T) * (1 - lower * lower)
+        ones, slopes = np.ones(len(inputs), np.float32), (at_lower, at_upper, at_outputs)
+        weights = [inputs.T @ at_lower, lower.T @ at_upper, upper.T @ at_outputs]
+        return [*weights, *(ones @ rows for rows in slopes)]
+
+    return outputs, chain_rule
+
+
+class Normaliser(Dual):
     """Standardises by the moments of every observation so far. A picture's pixels share theirs."""
 
     count: Tensor
@@ -99,7 +128,8 @@ class Normaliser(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(layout.width, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(layout.width, dtype=torch.float64))
-        self._derive()
+        self.register_buffer("shift", torch.zeros(layout.width), persistent=False)
+        self.register_buffer("gain", torch.ones(layout.width), persistent=False)
         self.register_load_state_dict_post_hook(Normaliser._derive)  # type: ignore[no-untyped-call]
 
     def update(self, rows: Array) -> None:
@@ -116,8 +146,8 @@ class Normaliser(nn.Module):
         self._derive()
 
     def _derive(self, *_: object) -> None:
-        self.register_buffer("shift", self.mean.float(), persistent=False)
-        self.register_buffer("gain", (self.variance + 1e-8).rsqrt().float(), persistent=False)
+        self.shift.copy_(self.mean)
+        self.gain.copy_((self.variance + 1e-8).rsqrt())
 
-    def forward(self, rows: Tensor) -> Tensor:
-        return (rows - self.shift).mul_(self.gain).clamp_(-10, 10)
+    def forward(self, rows: Values) -> Values:
+        return ((rows - self.shift) * self.gain).clip(-10, 10)

@@ -3,6 +3,7 @@
 Any episode's numbers follow from the batch's key and the episode's place, so shards need not talk.
 """
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -53,10 +54,18 @@ def random_keys(rng: np.random.Generator, *shape: int) -> Array:
 class Noise:
     """Gives step t's numbers, [places, width], for some places in a batch of `total` episodes."""
 
-    def __init__(self, key: list[int], places: range, total: int, width: int, rqmc: bool) -> None:
+    def __init__(
+        self,
+        key: list[int],
+        places: range,
+        total: int,
+        width: int,
+        rqmc: bool,
+        transform: Callable[[Array], Array] = np.asarray,
+    ) -> None:
         self._key, self._places, self._total, self._width = key, places, total, width
         self._steps = max(BLOCK_NUMBERS // width, 1)
-        self._rqmc, self._start = rqmc, -1
+        self._rqmc, self._transform, self._start = rqmc, transform, -1
         self._block: Array = np.empty(0)
 
     def at(self, step: int) -> Array:
@@ -64,7 +73,8 @@ class Noise:
         if start != self._start:
             dimensions = np.arange(start * self._width, (start + self._steps) * self._width)
             block = self._of_sobol(dimensions) if self._rqmc else self._independent(dimensions)
-            self._start, self._block = start, block.reshape(len(block), -1, self._width)
+            self._start = start
+            self._block = self._transform(block).reshape(len(block), -1, self._width)
         return self._block[:, step - start]
 
     def _independent(self, dimensions: Array) -> Array:

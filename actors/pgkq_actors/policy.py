@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from pgkq_actors.dual import Dual, Values, as_array
 from pgkq_actors.heads import ChoiceHead, GaussianHead, Head, SquashedHead
 from pgkq_actors.networks import Network, Normaliser
 from pgkq_actors.own_module import OwnModule
@@ -17,7 +18,7 @@ from pgkq_protos.settings import RolloutSettings
 Weights = Mapping[str, Array]
 
 
-class Policy(nn.Module):
+class Policy(Dual):
     def __init__(self, layouts: Layouts, settings: RolloutSettings, seed: int = 0) -> None:
         super().__init__()
         self.layouts, self.head = layouts, _head(layouts, settings)
@@ -34,29 +35,32 @@ class Policy(nn.Module):
             )
         )
 
-    def inputs(self, rows: Tensor) -> Tensor:
+    def inputs(self, rows: Values) -> Values:
         """Return what the network takes for encoded observations. A user's takes them raw."""
         return rows if isinstance(self.network, OwnModule) else self.normaliser.forward(rows)
 
-    def log_prob(self, inputs: Tensor, draws: Tensor) -> Tensor:
-        return self.head.log_prob(self.network(inputs), draws)
+    def log_prob(self, inputs: Values, draws: Values) -> Values:
+        return self.head.scored(self.network(inputs), draws)[0]
 
     def forward(
-        self, rows: Tensor, uniforms: Tensor | None = None, allowed: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Return draws and flat actions for encoded observations. No uniforms give the mode."""
-        draws = self.head.draw(self.network.forward(self.inputs(rows)), uniforms, allowed)
+        self, rows: Values, variates: Values | None = None, allowed: Values | None = None
+    ) -> tuple[Values, Values]:
+        """Return draws and flat actions for encoded observations. No variates give the mode."""
+        draws = self.head.draw(self.network.forward(self.inputs(rows)), variates, allowed)
         return draws, self.head.action(draws)
 
-    @torch.inference_mode()
     def act(
-        self, rows: Array, uniforms: Array | None = None, allowed: Array | None = None
+        self, rows: Array, variates: Array | None = None, allowed: Array | None = None
     ) -> tuple[Array, Array]:
-        """As `forward`, in NumPy, with the actions in their space's shape and type."""
-        extras = (None if part is None else torch.from_numpy(part) for part in (uniforms, allowed))
-        draws, actions = self.forward(torch.from_numpy(rows), *extras)
-        leaf = self.layouts.action
-        return draws.numpy(), actions.numpy().astype(leaf.dtype).reshape(len(rows), *leaf.shape)
+        """As `forward`, on arrays, with the actions in their space's shape and type."""
+        given, leaf = (rows, variates, allowed), self.layouts.action
+        if self.xp is np:
+            draws, actions = self.forward(*given)
+        else:
+            with torch.inference_mode():
+                tensors = (None if part is None else torch.from_numpy(part) for part in given)
+                draws, actions = map(as_array, self.forward(*tensors))
+        return draws, actions.astype(leaf.dtype).reshape(len(rows), *leaf.shape)
 
 
 def _head(layouts: Layouts, settings: RolloutSettings) -> Head:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -40,6 +40,7 @@ class RaySampler:
         self._calls: dict[Any, _Call] = {}  # at most one an actor
         self._idle: deque[Any] = deque()
         self._hosts: dict[Any, str] = {}
+        self._begun: tuple[Batch, list[range], Any] | None = None  # with the stored weights
         self.episodes_by_host = Counter[str]()
         self._grow(actors or 1)
 
@@ -59,11 +60,22 @@ class RaySampler:
             else:
                 time.sleep(1)
 
-    def sample(self, weights: Weights, batch: Batch) -> list[Rollout]:
+    def begin(self, weights: Weights, batch: Batch) -> None:
+        """Give each idle actor one shard."""
         if self._is_elastic:
             self._grow(min(_cpus(), batch.size))
         self._collect_finished(timeout=0)
         shards, stored = batch.shards(len(self._idle) or len(self._actors)), ray.put(weights)
+        self._begun = batch, shards, stored
+        self._dispatch(stored, batch, shards)
+
+    def sample(self, weights: Weights, batch: Batch) -> list[Rollout]:
+        if not self._begun or self._begun[0] != batch:
+            self.begin(weights, batch)
+        assert self._begun
+        (_, shards, stored), self._begun = self._begun, None
+        # The learner may have waited hours for a score since, which says nothing of the actors.
+        self._calls = {r: replace(call, began=time.monotonic()) for r, call in self._calls.items()}
         done: dict[range, list[Rollout]] = {}
         losses, last_work = Counter[range](), time.monotonic()
         while missing := [shard for shard in shards if shard not in done]:

@@ -47,6 +47,9 @@ class Batch:
 class Sampler(Protocol):
     episodes_by_host: Counter[str]  # since it was last cleared; empty unless Ray spreads the work
 
+    def begin(self, weights: Weights, batch: Batch) -> None:
+        """Set any other processes to work on what `sample` will be asked for next."""
+
     def sample(self, weights: Weights, batch: Batch) -> list[Rollout]:
         """Return the batch's episodes, in order."""
 
@@ -58,8 +61,12 @@ class LocalSampler:
         self._settings, self.episodes_by_host = settings, Counter[str]()
         self.envs: list[Env] = [make_env(settings)]
         self.policy = Policy(layouts_of(self.envs[0]), settings)
+        self._quick = self.policy.quickest()
         self._lanes = min(max(LANE_NUMBERS // self.policy.layouts.observation.width, 1), LANES)
         self._making_seconds = 0.0
+
+    def begin(self, weights: Weights, batch: Batch) -> None:
+        """There is no other process to work ahead."""
 
     def sample(
         self, weights: Weights, batch: Batch, shards: list[range] | None = None
@@ -91,9 +98,9 @@ class LocalSampler:
         key = [batch.seed, batch.iteration, batch.evaluation]
         groups = np.array(places) // (1 if batch.evaluation else settings.group_size)
         seeds = np.random.default_rng(key).integers(2**31, size=batch.size)[groups].tolist()
-        entries, is_rqmc = self.policy.head.entries, settings.sampling == "rqmc"
-        noise = Noise(key, places, batch.size, entries, is_rqmc)
-        lanes = _Lanes(self.policy, min(self._lanes, batch.size), places, batch.explore)
+        head, is_rqmc = self._quick.head, settings.sampling == "rqmc"
+        noise = Noise(key, places, batch.size, head.entries, is_rqmc, head.variates)
+        lanes = _Lanes(self._quick, min(self._lanes, batch.size), places, batch.explore)
         live = list(range(len(places)))
 
         steps: list[Any] = [start(self.envs[slot], seeds[slot]) for slot in live]
@@ -106,8 +113,8 @@ class LocalSampler:
                 raise PgkqError(
                     f"it gave an observation with NaN or infinity after reset seed {seed}"
                 )
-            if len(tape) and any(step[2] or step[3] for step in steps):
-                going = [not (step[2] or step[3]) for step in steps]
+            going = [not (step[2] or step[3]) for step in steps] if len(tape) else []
+            if not all(going):
                 tape.end(live, steps)
                 live, steps = (list(compress(items, going)) for items in (live, steps))
                 if not live:
@@ -115,8 +122,8 @@ class LocalSampler:
                         tape.check_info_keys()
                     return list(map(partial(_named, batch), places, tape.rollouts()))
                 rows = rows[going]
-            uniforms = noise.at(len(tape)) if batch.explore else None
-            draws, actions = lanes.act(live, rows, uniforms, self._allowed(live, steps))
+            variates = noise.at(len(tape)) if batch.explore else None
+            draws, actions = lanes.act(live, rows, variates, self._allowed(live, steps))
             # The copy keeps the record true if the environment changes its argument.
             steps = [self.envs[slot].step(a) for slot, a in zip(live, actions.copy(), strict=True)]
             seen = layout.stack([step[0] for step in steps])
@@ -136,20 +143,21 @@ class _Lanes:
     def __init__(self, policy: Policy, count: int, places: range, explore: bool) -> None:
         self._policy, self._lanes = policy, np.array(places) % count
         self._rows = np.zeros((count, policy.layouts.observation.width), np.float32)
-        self._uniforms = np.full((count, policy.head.entries), 0.5) if explore else None
+        middle = np.full((count, policy.head.entries), 0.5)
+        self._variates = policy.head.variates(middle) if explore else None
         self._allowed = np.ones((count, policy.head.outputs), bool) if policy.layouts.mask else None
 
     def act(
-        self, live: list[int], rows: Array, uniforms: Array | None, allowed: Array | None
+        self, live: list[int], rows: Array, variates: Array | None, allowed: Array | None
     ) -> tuple[Array, Array]:
-        lanes = self._lanes[live]
+        lanes = self._lanes if len(live) == len(self._lanes) else self._lanes[live]
         self._rows[lanes] = rows
-        if self._uniforms is not None:
-            self._uniforms[self._lanes] = uniforms
+        if self._variates is not None:
+            self._variates[self._lanes] = variates
         if self._allowed is not None:
             self._allowed[lanes] = allowed
-        draws, actions = self._policy.act(self._rows, self._uniforms, self._allowed)
-        return draws[lanes], actions[lanes]
+        draws, actions = self._policy.act(self._rows, self._variates, self._allowed)
+        return draws.take(lanes, 0), actions.take(lanes, 0)
 
 
 def _named(batch: Batch, place: int, rollout: Rollout) -> Rollout:

@@ -30,7 +30,8 @@ class PolicyModule(TorchRLModule):
         layouts, seen = self.policy.layouts, list(batch[Columns.OBS])
         masks = [each[KEY] for each in seen if isinstance(each, dict) and KEY in each]
         rows = layouts.observation.encode(layouts.observation.stack(seen))
-        actions = self.policy.act(rows, None, allowed(layouts, masks) if masks else None)[1]
+        choices = allowed(layouts, masks) if masks else None
+        actions = self.policy.quickest().act(rows, None, choices)[1]
         return {Columns.ACTIONS: torch.from_numpy(actions)}
 
 

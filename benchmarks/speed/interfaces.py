@@ -3,15 +3,14 @@
 import tempfile
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import flask
-import grpc
 from werkzeug.serving import WSGIRequestHandler, make_server
 
+from benchmarks.ours import served
 from benchmarks.speed.timing import (
     CORES,
     ONE_CORE,
@@ -78,17 +77,14 @@ class _Silent(WSGIRequestHandler):
 @contextmanager
 def _outside_servers() -> Iterator[tuple[str, str]]:
     """Yield the addresses of a gRPC and an HTTP reward that answer at once."""
-    server = grpc.server(ThreadPoolExecutor(4))
-    reward_pb2_grpc.add_RewardServiceServicer_to_server(_Counter(), server)
-    port, app = server.add_insecure_port("127.0.0.1:0"), flask.Flask(__name__)
+    app = flask.Flask(__name__)
     app.post("/")(lambda: {"score": len(flask.request.data) % 7})
     web = make_server("127.0.0.1", 0, app, threaded=True, request_handler=_Silent)
-    server.start()
     threading.Thread(target=web.serve_forever).start()
     try:
-        yield f"grpc://127.0.0.1:{port}", f"http://127.0.0.1:{web.port}/"
+        with served(_Counter()) as over_grpc:
+            yield over_grpc, f"http://127.0.0.1:{web.port}/"
     finally:
-        server.stop(None)
         web.shutdown()
 
 

@@ -20,6 +20,8 @@ from pgkq_actors.tape import Rollout
 from pgkq_learner.loop import Loop
 from pgkq_protos.errors import PgkqError
 
+TAG = "pgkq-sample"
+
 
 class ModuleHolder(TorchLearner):
     """Holds the module for RLlib's `get_weights`. The loop makes the updates."""
@@ -36,20 +38,29 @@ class GroupSampler:
 
     def __init__(self, group: Any) -> None:
         self._group, self.episodes_by_host = group, Counter[str]()
+        self._begun: Batch | None = None
+        self._shards: list[range] = []
+
+    def begin(self, weights: Weights, batch: Batch) -> None:
+        self._collect()  # what an earlier run on these runners left
+        workers = self._group.healthy_worker_ids()[: batch.size]
+        self._begun, self._shards = batch, batch.shards(len(workers) or 1)
+        if count := len(workers):
+            calls = [partial(_sample, weights, batch, self._shards[i::count]) for i in range(count)]
+            self._group.foreach_env_runner_async(calls, TAG, remote_worker_ids=workers)
 
     def sample(self, weights: Weights, batch: Batch) -> list[Rollout]:
-        workers = self._group.healthy_worker_ids()[: batch.size]
-        shards, work = batch.shards(len(workers) or 1), partial(_sample, weights, batch)
-        done: dict[range, list[Rollout]] = {}
-        if workers:
-            calls = [partial(work, shards[i :: len(workers)]) for i in range(len(workers))]
-            for result in self._group.foreach_env_runner(
-                calls, local_env_runner=False, remote_worker_ids=workers
-            ):
-                done |= result
+        if self._begun != batch:
+            self.begin(weights, batch)
+        done, shards, self._begun = self._collect(), self._shards, None
         # RLlib only logs a runner's failure. Any runner gives the same episodes, or the same error.
-        done |= work([s for s in shards if s not in done], self._group.local_env_runner)
+        missing = [shard for shard in shards if shard not in done]
+        done |= _sample(weights, batch, missing, self._group.local_env_runner)
         return [rollout for shard in shards for rollout in done[shard]]
+
+    def _collect(self) -> dict[range, list[Rollout]]:
+        results = self._group.fetch_ready_async_reqs(tags=TAG, timeout_seconds=None)
+        return {shard: rollouts for _, done in results for shard, rollouts in done.items()}
 
 
 def _sample(

@@ -36,6 +36,7 @@ class Checkpoint(BaseModel):
     progress: Progress | None = None
     awaited: list[list[str]] = []  # ids bought in the last `lag` iterations
     next_size: int = 0
+    acting: State | None = None  # the next batch's weights, if they are not the policy's
 
     def save(self, folder: Path) -> None:
         """Save, and then log: a line in the log always has its checkpoint."""

@@ -1,7 +1,6 @@
 """What the loop asks of a learner, and what all learners share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pgkq_actors.dual import Values, as_array
 from pgkq_actors.networks import Network
-from pgkq_actors.policy import Policy, load_weights, weights_of
+from pgkq_actors.policy import Policy, Weights, load_weights, weights_of
 from pgkq_actors.tape import Rollout
 from pgkq_learner.sketch import score_sketch
-from pgkq_protos.descent import Adam, Optimiser
+from pgkq_protos.descent import Adam, Optimiser, Sgd
 from pgkq_protos.episode import Array
 from pgkq_protos.layout import Layouts
 from pgkq_protos.selection import Candidate, Credit, Selection
@@ -46,19 +46,22 @@ class Learner(ABC):
         self._settings, self._layout = settings, layouts.observation
         self.policy = Policy(layouts, settings, settings.seed).to(settings.device)
         self._optimisers: list[Optimiser] = []
-        network = self.policy.network
-        if not isinstance(network, Network):
-            # The last layer of a user's module is unknown, so random features stand in for it.
-            network = Network(self._layout, 0, SKETCH_WIDTH, 1, np.random.default_rng(0))
-        self._sketched = network.to(settings.device)
+        self._quick = self.policy.quickest()
+        stand_in = Network(self._layout, 0, SKETCH_WIDTH, 1, np.random.default_rng(0))
+        self._stand_in = stand_in.to(settings.device)
 
     def on_device(self) -> AbstractContextManager[Any]:
         device = self._settings.device
         return nullcontext() if device == "cpu" else torch.device(device)
 
     @abstractmethod
-    def observe(self, rollouts: list[Rollout], candidates: list[Candidate]) -> list[Candidate]:
-        """Take in a batch, and add to its candidates what the critic has to say."""
+    def observe(
+        self, rollouts: list[Rollout], candidates: list[Candidate], acted: Weights | None = None
+    ) -> list[Candidate]:
+        """Take in a batch, and add to its candidates what the critic has to say.
+
+        `acted` has the weights that made the batch, if they are not the policy's.
+        """
 
     def replayed(self, iteration: int) -> list[Candidate]:
         """Return the episodes whose rewards `learn` needs, besides those of its credits."""
@@ -68,18 +71,29 @@ class Learner(ABC):
     def learn(self, selection: Selection, iteration: int, awaited: set[str]) -> float | None:
         """Take one iteration's steps, and return KL(old policy, new policy) if there were any."""
 
+    def finish(self) -> None:  # noqa: B027
+        """Take the steps that `learn` left, since the next batch's policy does not wait on them."""
+
     @torch.no_grad()
     def sketched(
         self, rollouts: list[Rollout], candidates: list[Candidate], iteration: int
     ) -> list[Candidate]:
         encoded = [self._layout.encode(r.episode.observations)[:-1] for r in rollouts]
-        rows, draws = joined(encoded), joined(r.draws for r in rollouts)
-        outputs = self.policy.network(self.policy.inputs(rows))
-        features = self._sketched.features(self.policy.normaliser(rows))
+        policy, native = self._quick, self._quick.xp.asarray
+        features, outputs = self._last_layer(native(np.concatenate(encoded)))
+        draws = native(np.concatenate([rollout.draws for rollout in rollouts]))
+        slopes = policy.head.scored(outputs, draws)[1][:, : policy.head.outputs]
         rng = np.random.default_rng([self._settings.seed, iteration, 2])
-        sketch = score_sketch(self.policy.head, outputs, features, draws, SKETCH_WIDTH, rng)
-        parts = np.split(sketch.numpy(force=True), np.cumsum(list(map(len, encoded)))[:-1])
+        sketch = score_sketch(as_array(slopes), as_array(features), SKETCH_WIDTH, rng)
+        parts = np.split(sketch, np.cumsum(list(map(len, encoded)))[:-1])
         return [replace(c, score_sketch=part) for c, part in zip(candidates, parts, strict=True)]
+
+    def _last_layer(self, rows: Values) -> tuple[Values, Values]:
+        """Return its inputs and outputs. In a user's module, random features stand in for those."""
+        network, normalised = self._quick.network, self._quick.normaliser(rows)
+        if isinstance(network, Network):
+            return network.layers(normalised)[1:]
+        return self._stand_in.layers(normalised)[1], network(rows)
 
     def _with_known(self, credit: Credit, known: Array | None) -> Credit:
         """Add the free part of the reward to a main term's credit."""
@@ -96,7 +110,7 @@ class Learner(ABC):
         parts = self.policy.network.parameters(), self.policy.head.parameters()
         if kind == "adam":
             return [Adam(part, rate, eps=1e-6) for part in parts]
-        return [Optimiser(part, rate, momentum=0.9 * (kind == "nesterov")) for part in parts]
+        return [Sgd(part, rate, momentum=0.9 * (kind == "nesterov")) for part in parts]
 
     def _moments(self) -> list[dict[str, Tensor]]:
         return [
@@ -119,7 +133,3 @@ class Learner(ABC):
         for index, entry in state["adam"].items():
             for name, value in entry.items():
                 moments[int(index)][name].copy_(torch.as_tensor(value))
-
-
-def joined(parts: Iterable[Array]) -> Tensor:
-    return torch.as_tensor(np.concatenate(list(parts)))

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from pgkq_actors.policy import weights_of
 from pgkq_actors.rollout import Batch, Sampler
-from pgkq_actors.tape import Rollout
 from pgkq_learner.checkpoint import CHECKPOINT, Checkpoint, Progress
 from pgkq_learner.learner import Learner
 from pgkq_protos.episode import Episode
@@ -54,17 +53,21 @@ class Loop:
     def step(self) -> Progress:
         settings, learner, saved, last = self._settings, self.learner, self._saved, self.progress
         iteration = last.iteration + 1 if last else 1
-        size = settings.batch_size or max(saved.next_size, settings.batch_price or 0)
-        batch = Batch(self._run_id, settings.seed, iteration, size)
+        batch, weights = self._batch(iteration, saved.next_size), weights_of(learner.policy)
         began = time.monotonic()
 
         self._sampler.episodes_by_host.clear()
-        rollouts = self._roll_out(batch)
+        rollouts = self._sampler.sample(saved.acting or weights, batch)
+        steps = sum(len(rollout.episode) for rollout in rollouts)
+        next_size = learner.pace.episodes(steps / batch.size)
+        following = self._batch(iteration + 1, next_size)
+        if settings.overlap and iteration < settings.last_iteration:
+            self._sampler.begin(weights, following)
         candidates = [self._annotate(rollout.episode) for rollout in rollouts]
         rolled_out = time.monotonic()
 
         with learner.on_device():
-            candidates = learner.observe(rollouts, candidates)
+            candidates = learner.observe(rollouts, candidates, saved.acting)
             if settings.method == "bayes":
                 candidates = learner.sketched(rollouts, candidates, iteration)
         replayed = learner.replayed(iteration)
@@ -75,15 +78,17 @@ class Loop:
         awaited = [*saved.awaited, report.chosen][-settings.lag :] if settings.lag else []
         with learner.on_device():
             kl = learner.learn(selection, iteration, {name for ids in awaited for name in ids})
+        if not (settings.overlap or report.finished):
+            self._sampler.begin(weights_of(learner.policy), following)
+        learner.finish()
         learned = time.monotonic()
 
         if report.evaluation_size:
             report = self._evaluate(replace(batch, size=report.evaluation_size), report)
-        steps = sum(len(rollout.episode) for rollout in rollouts)
         progress = Progress(
             **vars(report),
             iteration=iteration,
-            episodes=size + (last.episodes if last else 0),
+            episodes=batch.size + (last.episodes if last else 0),
             env_steps=steps + (last.env_steps if last else 0),
             seconds=time.monotonic() - self._started,
             kl=kl,
@@ -102,7 +107,8 @@ class Loop:
             selector=selection.state,
             progress=progress,
             awaited=awaited,
-            next_size=learner.pace.episodes(steps / size),
+            next_size=next_size,
+            acting=weights if settings.overlap and not report.finished else None,
         )
         checkpoint.save(self._folder)
         self._saved = checkpoint
@@ -110,12 +116,14 @@ class Loop:
             listener(progress)
         return progress
 
-    def _roll_out(self, batch: Batch) -> list[Rollout]:
-        return self._sampler.sample(weights_of(self.learner.policy), batch)
+    def _batch(self, iteration: int, paced_size: int) -> Batch:
+        size = self._settings.batch_size or max(paced_size, self._settings.batch_price or 0)
+        return Batch(self._run_id, self._settings.seed, iteration, size)
 
     def _evaluate(self, batch: Batch, report: Report) -> Report:
         """Pay for fresh episodes of the frozen policy, and add the result to the report."""
-        rollouts = self._roll_out(replace(batch, evaluation=True, explore=False))
+        frozen = replace(batch, evaluation=True, explore=False)
+        rollouts = self._sampler.sample(weights_of(self.learner.policy), frozen)
         fresh = [self._annotate(rollout.episode) for rollout in rollouts]
         final = self._selector.evaluate(batch.iteration, fresh)
         totals = ("paid", "failed", "last_failure", "repeated", "reused", "evaluation")

@@ -3,9 +3,8 @@
 import math
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from pgkq_actors.dual import Values
 from pgkq_protos.episode import Array, summed_to_end
 
 MAX_LOG_RATIO = 20.0
@@ -55,20 +54,19 @@ def explained_share(actual: Array, forecast: Array) -> float:
     return max(0.0, float(1 - (actual - forecast).var() / actual.var()))
 
 
-def vpg_loss(log_probs: Tensor, advantage: Tensor, weights: Tensor) -> Tensor:
-    """Return -sum_t w_t A_t log pi_t, over steps [rows]."""
-    return -(weights * advantage * log_probs).sum()
-
-
-def ppo_bounds(advantage: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+def ppo_bounds(advantage: Array, clip: float) -> tuple[Array, Array]:
     """Return the lowest and highest log ratio at which each step still has a gradient."""
-    lowest = torch.where(advantage < 0, math.log1p(-clip), -math.inf)
-    return lowest, torch.where(advantage > 0, math.log1p(clip), MAX_LOG_RATIO)
+    lowest = np.where(advantage < 0, math.log1p(-clip), -math.inf)
+    return lowest, np.where(advantage > 0, math.log1p(clip), MAX_LOG_RATIO)
 
 
-def ppo_loss(log_ratios: Tensor, gains: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
-    """Return -sum_t w_t min(rho_t A_t, clip(rho_t) A_t), given gains w_t A_t [rows]."""
-    return -(log_ratios.clamp(lowest, highest).exp() @ gains)
+def ppo_slopes(log_ratios: Values, gains: Values, lowest: Values, highest: Values) -> Values:
+    """Return the slopes in log pi_t of -sum_t w_t min(rho_t A_t, clip(rho_t) A_t).
+
+    `gains` are w_t A_t. At rho = 1, the slopes are VPG's: -w_t A_t.
+    """
+    held = log_ratios.clip(lowest, highest)
+    return -gains * math.e**held * (held == log_ratios)
 
 
 def weighted_moments(values: Array, weights: Array) -> tuple[float, float]:

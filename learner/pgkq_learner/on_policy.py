@@ -1,51 +1,31 @@
-"""The weighted VPG or PPO update of the policy and its critic."""
+"""The learner of VPG and PPO: it holds episodes until their credits come, and learns from those."""
 
-import math
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.distributions import Distribution, kl_divergence
-from torch.nn.functional import mse_loss
 
-from pgkq_actors.heads import ChoiceHead
+from pgkq_actors.dual import Values, as_array
+from pgkq_actors.policy import Policy, Weights, load_weights
 from pgkq_actors.tape import Rollout
-from pgkq_learner.critic import Critic, with_time
-from pgkq_learner.learner import Learner, Pace, joined
-from pgkq_learner.losses import ppo_bounds, ppo_loss, vpg_loss
+from pgkq_learner.critic import Critic, times
+from pgkq_learner.learner import Learner, Pace
+from pgkq_learner.minibatches import minibatch_count, minibatches
+from pgkq_learner.policy_update import FADE, PolicyUpdate, Rows
 from pgkq_learner.terms import Experience, Objective, Table, tabulate
 from pgkq_protos.aside import Aside
-from pgkq_protos.descent import Adam, descend
+from pgkq_protos.descent import Adam
 from pgkq_protos.episode import Array, Episode
-from pgkq_protos.errors import PgkqError
 from pgkq_protos.layout import Layouts
 from pgkq_protos.selection import Candidate, Credit, Selection
 from pgkq_protos.settings import LearnerSettings
 from pgkq_protos.snapshot import State
 
-CLIP = 0.3
 CRITIC_STEP_SIZE = 4e-3
-OVERSHOOT_COST = 0.1
-MAX_MINIBATCHES, MAX_SHORTENINGS = 32, 100
-CACHE_BYTES = 2**22
-FADE = 0.5  # over this last share of the run, PPO's steps shrink to a tenth
-SPREAD_STEPS = 10  # an epoch moves a Gaussian's spread as far as this many minibatches would
-SPREAD_STEPS_FOR_DESIGNS = 25  # with one step an episode, its gradient is far less noisy
-ENTROPY_FLOOR = 0.6  # of the most that there can be; it falls to nothing near the end
-
-
-class Rows(NamedTuple):
-    """A table's columns, ready for the policy's update."""
-
-    inputs: Tensor
-    draws: Tensor
-    log_probs: Tensor
-    advantages: Tensor
-    weights: Tensor
+LARGE_CRITIC = 15_000  # parameters; with fewer, two threads mostly wait for each other
 
 
 class OnPolicyLearner(Learner):
@@ -65,18 +45,32 @@ class OnPolicyLearner(Learner):
             *self._policy_optimisers(),
             Adam(self.critic.parameters(), CRITIC_STEP_SIZE, eps=1e-6),
         ]
+        self.update = PolicyUpdate(self.policy, settings, *self._optimisers[:2])
+        self._critic = self.critic.quickest()
+        self._is_large = sum(map(torch.numel, self.critic.parameters())) > LARGE_CRITIC
         self._own_baseline, self._horizon = own_baseline, 0
         self._held: dict[str, Experience] = {}
         self._latest: list[Array] = []
+        self._lesson: Callable[[], None] | None = None  # the critic's, still to be taught
+
+    @cached_property
+    def _earlier(self) -> Policy:
+        return copy.deepcopy(self.policy)
 
     @torch.no_grad()
-    def observe(self, rollouts: list[Rollout], candidates: list[Candidate]) -> list[Candidate]:
+    def observe(
+        self, rollouts: list[Rollout], candidates: list[Candidate], acted: Weights | None = None
+    ) -> list[Candidate]:
         """Hold a batch until its credits come."""
         settings, episodes = self._settings, [rollout.episode for rollout in rollouts]
         encoded = [self._layout.encode(episode.observations) for episode in episodes]
-        inputs = self.policy.inputs(joined(rows[:-1] for rows in encoded))
-        log_probs = self.policy.log_prob(inputs, joined(r.draws for r in rollouts))
-        chances = _cut(log_probs.numpy(force=True), list(map(len, episodes)))
+        policy, native = self._quick, self._quick.xp.asarray
+        if acted:
+            load_weights(self._earlier, acted)
+            policy = self._earlier.quickest()
+        inputs = policy.inputs(native(np.concatenate([rows[:-1] for rows in encoded])))
+        log_probs = policy.log_prob(inputs, native(np.concatenate([r.draws for r in rollouts])))
+        chances = _cut(as_array(log_probs), list(map(len, episodes)))
         for index, episode in enumerate(episodes):
             self._held[episode.id] = Experience(
                 observations=encoded[index],
@@ -106,28 +100,38 @@ class OnPolicyLearner(Learner):
         kl, report = None, selection.report
         left = 1 - (iteration - 1) / self._settings.last_iteration
         if selection.credits:
-            rows, lessons = self._rows(selection.credits, report.undiscounted)
-            # Neither update needs the other, and torch computes outside the interpreter's lock.
-            taught = Aside(partial(self._update_critic, lessons, iteration))
+            rows, lessons = self.rows(selection.credits, report.undiscounted)
+            teach = partial(self._update_critic, lessons, iteration)
+            # Neither update needs the other, and arithmetic runs outside the interpreter's lock.
+            beside = Aside(teach) if self._is_large else None
             try:
-                kl = self._update_policy(rows, iteration, left, report.confidence)
+                kl = self.update(rows, iteration, left, report.confidence, self._horizon == 1)
             finally:
-                taught.result()
+                if beside:
+                    beside.result()
+            self._lesson = None if beside else teach
         # New moments move the policy, and the small steps near the end could not bring it back.
         if self._latest and left > FADE and not report.finished:
             self.policy.normaliser.update(np.concatenate(self._latest))
         self._held = {name: held for name, held in self._held.items() if name in awaited}
         return kl
 
-    def _values(self, experiences: list[Experience], horizon: int) -> tuple[Tensor, list[Array]]:
+    def finish(self) -> None:
+        teach, self._lesson = self._lesson, None
+        if teach:
+            teach()
+
+    def _values(self, experiences: list[Experience], horizon: int) -> tuple[Values, list[Array]]:
         """Return the critic's inputs at every step, and each episode's values [T + 1, 2]."""
         counts = [len(experience.observations) for experience in experiences]
-        normalised = self.policy.normaliser(joined(e.observations for e in experiences))
-        inputs = with_time(normalised, counts, horizon)
+        xp, normaliser = self._critic.xp, self._quick.normaliser
+        seen = normaliser.xp.asarray(np.concatenate([e.observations for e in experiences]))
+        columns = normaliser(seen), times(counts, horizon)
+        inputs = xp.concatenate([xp.asarray(column) for column in columns], 1)
         steps = np.delete(np.arange(len(inputs)), np.cumsum(counts) - 1)
-        return inputs[torch.as_tensor(steps)], _cut(self.critic.values(inputs), counts)
+        return inputs[steps], _cut(self._critic.values(inputs), counts)
 
-    def table(self, credits: list[Credit], undiscounted: bool) -> tuple[Table, Tensor]:
+    def table(self, credits: list[Credit], undiscounted: bool) -> tuple[Table, Values]:
         """Return the weighted steps, and the critic's inputs at them."""
         settings, whole = self._settings, self._settings.returns == "episode"
         gamma = 1.0 if undiscounted else settings.discount
@@ -142,109 +146,34 @@ class OnPolicyLearner(Learner):
                 inputs, values = self._values(experiences, horizon)
                 table = tabulate(credits, experiences, values, Objective(gamma, 1.0, 1.0))
                 if table.is_main.any():
-                    self.critic.refit_trend(inputs, table.targets, table.main_weights)
+                    self._critic.refit_trend(inputs, table.targets, table.main_weights)
         inputs, values = self._values(experiences, horizon)
         return tabulate(credits, experiences, values, objective), inputs
 
-    def _rows(self, credits: list[Credit], undiscounted: bool) -> tuple[Rows, list[Tensor]]:
+    def rows(self, credits: list[Credit], undiscounted: bool) -> tuple[Rows, list[Values]]:
         """Return the policy's columns, and the critic's inputs, targets and weights."""
         table, critic_inputs = self.table(credits, undiscounted)
         experiences = [self._held[credit.episode_id] for credit in credits]
-        weights = torch.as_tensor(table.weights / table.weights.mean()).float()
-        targets = torch.zeros(len(weights), 2)
+        weights, critic = table.weights / table.weights.mean(), self._critic
+        targets = np.zeros((len(weights), 2))
         if table.is_main.any():
-            targets = self.critic.refit_trend(critic_inputs, table.targets, table.main_weights)
-        advantages = table.standardised_advantages(centre=self._settings.baseline != "none")
+            targets = critic.refit_trend(critic_inputs, table.targets, table.main_weights)
         rows = Rows(
-            inputs=self.policy.inputs(joined(e.observations[:-1] for e in experiences)),
-            draws=joined(e.draws for e in experiences),
-            log_probs=joined(e.log_probs for e in experiences),
-            advantages=torch.as_tensor(advantages).float(),
+            observations=np.concatenate([e.observations[:-1] for e in experiences]),
+            draws=np.concatenate([e.draws for e in experiences]),
+            log_probs=np.concatenate([e.log_probs for e in experiences]),
+            advantages=table.standardised_advantages(centre=self._settings.baseline != "none"),
             weights=weights,
         )
-        shares = torch.outer(weights * torch.as_tensor(table.is_main), self.critic.shares())
-        shares *= self._minibatch_count(len(shares)) / len(shares)  # so that a sum is a mean
-        return rows, [critic_inputs, targets, shares]
+        shares = np.outer(weights * table.is_main, critic.shares())
+        shares *= minibatch_count(self._settings, len(shares)) / len(shares)  # a sum is then a mean
+        lessons = (critic.xp.asarray(column.astype(np.float32)) for column in (targets, shares))
+        return rows, [critic_inputs, *lessons]
 
-    def _minibatches(self, columns: list[Tensor], iteration: int) -> Iterator[tuple[Tensor, ...]]:
-        rng, size = np.random.default_rng([self._settings.seed, iteration, 3]), len(columns[0])
-        for _ in range(self._settings.epochs):
-            order, count = torch.as_tensor(rng.permutation(size)), self._minibatch_count(size)
-            # One shuffle an epoch is quicker, unless the copy is too large for the cache.
-            is_small = columns[0].nbytes < CACHE_BYTES
-            for part in [order] if is_small else order.tensor_split(count):
-                shuffled = (column.index_select(0, part) for column in columns)
-                pieces = (column.tensor_split(count if is_small else 1) for column in shuffled)
-                yield from zip(*pieces, strict=True)
-
-    def _minibatch_count(self, steps: int) -> int:
-        return min(math.ceil(steps / self._settings.minibatch), MAX_MINIBATCHES)
-
-    def _update_critic(self, columns: list[Tensor], iteration: int) -> None:
+    def _update_critic(self, columns: list[Values], iteration: int) -> None:
         with self.on_device():
-            for inputs, targets, weights in self._minibatches(columns, iteration):
-                squares = mse_loss(self.critic.network(inputs), targets, reduction="none")
-                descend(squares.flatten() @ weights.flatten(), self._optimisers[2])
-
-    def _update_policy(self, rows: Rows, iteration: int, left: float, confidence: float) -> float:
-        """`left` is the share of the run that is still to come."""
-        settings, policy, is_ppo = self._settings, self.policy, self._settings.algo == "ppo"
-        count = self._minibatch_count(len(rows.draws))
-        # Standardised advantages hide how doubtful they are, and following a guess does harm.
-        boldness = min(max(confidence / 0.7, 0.2), 1)
-        fade = min(max(left / FADE, 0.1), 1) if is_ppo else 1.0
-        network, head = self._optimisers[:2]
-        network.rate = settings.step_size * boldness * fade
-        steps = SPREAD_STEPS_FOR_DESIGNS if self._horizon == 1 else SPREAD_STEPS
-        head.rate = network.rate * boldness * (max(steps / count, 1) if is_ppo else 1)
-
-        with torch.no_grad():
-            before = policy.head.distribution(policy.network(rows.inputs), rows.draws)
-            start = [parameter.clone() for parameter in policy.parameters()]
-        if is_ppo:
-            bounds = ppo_bounds(rows.advantages, CLIP * boldness * math.sqrt(fade))
-            columns = [*rows[:3], rows.weights * rows.advantages, *bounds]
-            floor = self._entropy_floor(rows.draws, left)
-            for minibatch in self._minibatches(columns, iteration):
-                descend(self._ppo_loss(floor, *minibatch), network, head)
-        else:
-            log_probs = policy.log_prob(rows.inputs, rows.draws)
-            loss = vpg_loss(log_probs, rows.advantages, rows.weights) / len(log_probs)
-            descend(loss, network, head)
-        return self._held_back(rows, before, start, settings.max_kl if is_ppo else math.inf)
-
-    @torch.no_grad()
-    def _held_back(
-        self, rows: Rows, before: Distribution, start: list[Tensor], limit: float
-    ) -> float:
-        """Shorten the update until its KL divergence is within the limit, and return that."""
-        for _ in range(MAX_SHORTENINGS):
-            after = self.policy.head.distribution(self.policy.network(rows.inputs), rows.draws)
-            kl = float((rows.weights * kl_divergence(before, after).sum(-1)).mean())
-            if kl <= limit:
-                return kl
-            kept = 0.95 * math.sqrt(limit / kl) if math.isfinite(kl) else 0.1
-            for parameter, old in zip(self.policy.parameters(), start, strict=True):
-                parameter.lerp_(old, 1 - kept)
-        raise PgkqError("the policy's update gave NaN or infinity: lower learning_rate")
-
-    def _entropy_floor(self, draws: Tensor, left: float) -> float:
-        """Discrete choices can harden in a few updates, long before the scores justify it."""
-        head = self.policy.head
-        if not isinstance(head, ChoiceHead):
-            return 0.0
-        even = head.distribution(torch.zeros(len(draws), head.outputs), draws)
-        return ENTROPY_FLOOR * float(_entropy(even)) * max(left - 0.1, 0) / 0.9
-
-    def _ppo_loss(
-        self, floor: float, inputs: Tensor, draws: Tensor, log_probs: Tensor, *terms: Tensor
-    ) -> Tensor:
-        head, outputs = self.policy.head, self.policy.network(inputs)
-        loss = ppo_loss(head.log_prob(outputs, draws) - log_probs, *terms)
-        loss = loss.add(head.excess(outputs, draws), alpha=OVERSHOOT_COST) / len(outputs)
-        if floor:
-            loss = loss + (floor - _entropy(head.distribution(outputs, draws))).relu()
-        return loss
+            for part in minibatches(columns, self._settings, iteration):
+                self._optimisers[2].step(self._critic.gradients(*part))
 
     def state(self) -> State:
         held = {name: asdict(experience) for name, experience in self._held.items()}
@@ -254,10 +183,6 @@ class OnPolicyLearner(Learner):
         super().restore(state)
         self._horizon = state["horizon"]
         self._held = {name: Experience(**held) for name, held in state["held"].items()}
-
-
-def _entropy(distribution: Distribution) -> Tensor:
-    return distribution.entropy().sum(-1).mean()
 
 
 def _cut(rows: Array, counts: list[int]) -> list[Array]:

@@ -1,6 +1,7 @@
 """Soft actor-critic on replayed episodes, with the rewards that the selector gives them today."""
 
 import copy
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ from torch.distributions import kl_divergence
 from pgkq_actors.heads import SquashedHead
 from pgkq_actors.networks import Encoder, orthogonal
 from pgkq_actors.noise import SOBOL_DIMENSIONS, random_keys, sobol
+from pgkq_actors.policy import Weights
 from pgkq_actors.tape import Rollout
-from pgkq_learner.critic import with_time
-from pgkq_learner.learner import Learner, Pace, joined
+from pgkq_learner.critic import times
+from pgkq_learner.learner import Learner, Pace
 from pgkq_learner.replay import Replay
 from pgkq_protos.descent import Adam, descend
 from pgkq_protos.episode import Array
@@ -97,7 +99,9 @@ class SacLearner(Learner):
         self._sample: dict[str, Candidate] = {}
         self._new_steps = self._horizon = 0
 
-    def observe(self, rollouts: list[Rollout], candidates: list[Candidate]) -> list[Candidate]:
+    def observe(
+        self, rollouts: list[Rollout], candidates: list[Candidate], acted: Weights | None = None
+    ) -> list[Candidate]:
         self._replay.add(candidates)
         lengths = [len(rollout.episode) for rollout in rollouts]
         self._new_steps, self._horizon = sum(lengths), max(self._horizon, *lengths)
@@ -143,18 +147,18 @@ class SacLearner(Learner):
         offset, scale = rewards.mean(), rewards.std() or 1.0
         rewards[last] -= offset * skipped * np.array(is_end)
 
-        encoded = joined(self._layout.encode(episode.observations) for episode in episodes)
-        times = with_time(encoded[:, :0], list(lengths + 1), self._horizon * (gamma == 1))
+        encoded = _joined(self._layout.encode(episode.observations) for episode in episodes)
+        clock = torch.as_tensor(times(list(lengths + 1), self._horizon * (gamma == 1)))
         before = torch.as_tensor(np.arange(len(rewards)) + np.repeat(range(len(last)), lengths))
-        actions = joined(episode.actions.reshape(len(episode), -1) for episode in episodes)
+        actions = _joined(episode.actions.reshape(len(episode), -1) for episode in episodes)
         return Steps(
             rows=encoded[before],
-            times=times[before],
+            times=clock[before],
             actions=((actions - self._head.centre) / self._head.radius.clamp(min=1e-30)).float(),
             rewards=_floats((rewards - offset) / scale),
             discounts=_floats(discounts),
             next_rows=encoded[before + 1],
-            next_times=times[before + 1],
+            next_times=clock[before + 1],
         )
 
     def _update(self, steps: Steps, rng: np.random.Generator) -> None:
@@ -202,6 +206,10 @@ class SacLearner(Learner):
         super().restore(state)
         self._horizon = state["horizon"]
         self._replay.restore(state["replay"])
+
+
+def _joined(parts: Iterable[Array]) -> Tensor:
+    return torch.as_tensor(np.concatenate(list(parts)))
 
 
 def _floats(values: Array) -> Tensor:

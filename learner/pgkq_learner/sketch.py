@@ -1,30 +1,18 @@
 """A narrow stand-in for the policy's score function, which is all that the selector needs of it."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from pgkq_actors.heads import Head
+from pgkq_protos.episode import Array
 
 
-def score_sketch(
-    head: Head,
-    outputs: Tensor,
-    features: Tensor,
-    draws: Tensor,
-    width: int,
-    rng: np.random.Generator,
-) -> Tensor:
+def score_sketch(slopes: Array, features: Array, width: int, rng: np.random.Generator) -> Array:
     """Return [rows, width] whose inner products estimate those of grad log pi.
 
-    The gradient is that of the last layer, an outer product d x h, and each column is
-    (u . d)(v . h) for random u and v, so the product itself is never formed.
+    The gradient is that of the last layer, the outer product of its slopes d and its inputs h.
+    Each column is (u . d)(v . h) for random u and v, so the product itself is never formed.
     """
-    with torch.enable_grad():
-        outputs = outputs.detach().requires_grad_()
-        (slopes,) = torch.autograd.grad(head.log_prob(outputs, draws).sum(), outputs)
     left, right, bias = (
-        torch.as_tensor(rng.choice(np.array([-1, 1], np.float32), (rows, width)))
+        rng.choice(np.array([-1, 1], np.float32), (rows, width))
         for rows in (slopes.shape[1], features.shape[1], 1)
     )
-    return (slopes @ left) * torch.addmm(bias, features, right) * width**-0.5
+    return (slopes @ (left * width**-0.5)) * (features @ right + bias)

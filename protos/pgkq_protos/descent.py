@@ -4,6 +4,7 @@ Its optimiser classes import a compiler, which takes a second, and their bookkee
 than the step of a small network does.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from itertools import islice
 
@@ -12,21 +13,37 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from pgkq_protos.episode import Array
 
-class Optimiser:
+
+class Optimiser(ABC):
+    moments: dict[str, list[Tensor]]  # by name, one for each parameter
+
+    def __init__(self, parameters: Iterable[Tensor], rate: float) -> None:
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self.rate, self._values = rate, [parameter.detach() for parameter in self.parameters]
+
+    def step(self, gradients: Iterable[Tensor | Array]) -> None:
+        if self._values:
+            self._step(list(map(_laid_out, gradients, self._values)))
+
+    @abstractmethod
+    def _step(self, gradients: list[Tensor]) -> None: ...
+
+    def _zeros(self) -> list[Tensor]:
+        return list(map(torch.zeros_like, self._values))
+
+
+class Sgd(Optimiser):
     """Plain gradient descent, or with `momentum` Nesterov's."""
 
     def __init__(self, parameters: Iterable[Tensor], rate: float, momentum: float = 0) -> None:
-        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self.rate, self._momentum = rate, momentum
-        self.moments = {"momentum_buffer": self._zeros()}  # by name, one for each parameter
+        super().__init__(parameters, rate)
+        self._momentum, self.moments = momentum, {"momentum_buffer": self._zeros()}
 
-    def _zeros(self) -> list[Tensor]:
-        return list(map(torch.zeros_like, self.parameters))
-
-    def step(self, gradients: list[Tensor]) -> None:
+    def _step(self, gradients: list[Tensor]) -> None:
         sgd(
-            self.parameters,
+            self._values,
             gradients,
             list(self.moments["momentum_buffer"]),
             weight_decay=0,
@@ -54,9 +71,9 @@ class Adam(Optimiser):
         steps = [torch.zeros((), device=parameter.device) for parameter in self.parameters]
         self.moments = {"step": steps, "exp_avg": self._zeros(), "exp_avg_sq": self._zeros()}
 
-    def step(self, gradients: list[Tensor]) -> None:
+    def _step(self, gradients: list[Tensor]) -> None:
         adam(
-            self.parameters,
+            self._values,
             gradients,
             self.moments["exp_avg"],
             self.moments["exp_avg_sq"],
@@ -74,14 +91,14 @@ class Adam(Optimiser):
         )
 
 
+def _laid_out(gradient: Tensor | Array, like: Tensor) -> Tensor:
+    """The fused step walks a gradient's memory in its parameter's order."""
+    slope = gradient if isinstance(gradient, Tensor) else torch.from_numpy(gradient)
+    return slope if slope.stride() == like.stride() else torch.empty_like(like).copy_(slope)
+
+
 def descend(loss: Tensor, *optimisers: Optimiser) -> None:
     parameters = [parameter for optimiser in optimisers for parameter in optimiser.parameters]
-    found = torch.autograd.grad(loss, parameters, materialize_grads=True)
-    # The fused step walks a gradient's memory in its parameter's order.
-    gradients = (
-        slope if slope.stride() == like.stride() else torch.empty_like(like).copy_(slope)
-        for slope, like in zip(found, parameters, strict=True)
-    )
-    with torch.no_grad():
-        for optimiser in optimisers:
-            optimiser.step(list(islice(gradients, len(optimiser.parameters))))
+    gradients = iter(torch.autograd.grad(loss, parameters, materialize_grads=True))
+    for optimiser in optimisers:
+        optimiser.step(islice(gradients, len(optimiser.parameters)))

@@ -285,6 +285,8 @@ class LearnerSettings(SelectionSettings, RolloutSettings):
     """Weight step t of the gradient by gamma^t. [default: for kq-* only]"""
     max_kl: Positive = 0.1
     """The most KL divergence that one iteration of ppo may move the policy by."""
+    overlap: bool = False
+    """Roll out the next batch during selection and the update, so with a policy one update old."""
     epochs: Count = 10
     """PPO's passes over a batch."""
     minibatch: Count = 256

@@ -8,6 +8,7 @@ import torch
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
+from pgkq_protos.descent import Adam, descend
 from pgkq_protos.episode import Array
 from pgkq_selector.networks import normals, perceptron
 
@@ -81,14 +82,11 @@ class DeepKernelGP(gpytorch.models.ExactGP):
         inputs = self._rescale(steps)
         self.target_moments.copy_(torch.tensor([targets.mean(), targets.std()]))
         wanted = torch.as_tensor((targets - targets.mean()) / (targets.std() or 1)).float()
-        optimiser = torch.optim.Adam(self.mean_network.parameters(), fused=True)
+        optimiser = Adam(self.mean_network.parameters(), 0)
         for step, rows in enumerate(rng.integers(len(steps), size=(MEAN_STEPS, MEAN_ROWS))):
-            optimiser.param_groups[0]["lr"] = (
-                5e-3 * min(step + 1, 10) / 10 * (1 - step / MEAN_STEPS)
-            )
-            optimiser.zero_grad()
-            (self.mean_network(inputs[rows])[:, 0] - wanted[rows]).square().mean().backward()
-            optimiser.step()
+            optimiser.rate = 5e-3 * min(step + 1, 10) / 10 * (1 - step / MEAN_STEPS)
+            errors = self.mean_network(inputs[rows])[:, 0] - wanted[rows]
+            descend(errors.square().mean(), optimiser)
 
     def fit_kernel(self, steps: Array, residuals: Array, rng: np.random.Generator) -> None:
         """Train the embedding, the scale and the noise by marginal likelihood, on minibatches."""
@@ -96,13 +94,11 @@ class DeepKernelGP(gpytorch.models.ExactGP):
             self._rescale(steps)
         wanted = torch.as_tensor(residuals / (np.sqrt(np.mean(residuals**2)) or 1)).float()
         parts = (self.embedding, self.kernel, self.likelihood)
-        optimiser = torch.optim.Adam([p for part in parts for p in part.parameters()], lr=5e-3)
+        optimiser = Adam([p for part in parts for p in part.parameters()], 5e-3)
         evidence = gpytorch.mlls.ExactMarginalLogLikelihood(self.likelihood, self)
         for _ in range(KERNEL_STEPS):
             rows = rng.choice(len(steps), min(len(steps), KERNEL_ROWS), replace=False)
-            optimiser.zero_grad()
-            (-evidence(self.forward(torch.as_tensor(steps[rows])), wanted[rows])).backward()
-            optimiser.step()
+            descend(-evidence(self.forward(torch.as_tensor(steps[rows])), wanted[rows]), optimiser)
 
     def _rescale(self, steps: Array) -> Tensor:
         self.input_mean.copy_(torch.as_tensor(steps.mean(axis=0)))

@@ -8,14 +8,16 @@ class Small(TorchRLModule):
     def setup(self):
         width = self.model_config.get("width", 8)
         self.layers = torch.nn.Sequential(
-            torch.nn.Linear(1, width),
+            torch.nn.Linear(self.observation_space.shape[0], width),
             torch.nn.Tanh(),
             torch.nn.Dropout(0.5),
             torch.nn.Linear(width, self.model_config.get("outputs", 2)),
         )
 
     def _forward(self, batch, **kwargs):
-        return {"action_dist_inputs": self.layers(batch["obs"])}
+        outputs = self.layers(batch["obs"])
+        # In ONNX, hstack has graphs inside the graph.
+        return {"action_dist_inputs": torch.hstack([outputs[:, :1], outputs[:, 1:]])}
 
 
 class Nested(TorchRLModule):

@@ -13,6 +13,7 @@ from typing import IO, Any
 from pgkq_evaluator.job import Job, Lasting, Stopped
 from pgkq_evaluator.pool import kill_group
 from pgkq_evaluator.values import read_answer
+from pgkq_protos.aside import Aside
 from pgkq_protos.codec import episode_json
 from pgkq_protos.errors import PgkqError, Unscorable
 from pgkq_protos.settings import RewardSettings
@@ -129,12 +130,9 @@ def _check_exit(folder: Path) -> None:
 
 
 def _wait(process: subprocess.Popen[bytes], job: Job) -> None:
-    while True:
-        try:
-            process.wait(0.05)
-            return
-        except subprocess.TimeoutExpired:
-            job.check()
+    ending = Aside(process.wait)  # with a timeout of its own, it would poll and notice late
+    while not ending.wait(0.05):
+        job.check()
 
 
 def _try_lock(file: IO[bytes]) -> bool:

@@ -1,12 +1,14 @@
 """How wrong the policy gradient may be, and which purchase would mend it most."""
 
+from collections.abc import Callable
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from pgkq_protos.episode import Array, summed_to_end
-from pgkq_selector.bayes.features import in_groups, summaries
+from pgkq_selector.bayes.features import summaries
 from pgkq_selector.bayes.model import RewardModel
 from pgkq_selector.method import Trace
 
@@ -24,35 +26,33 @@ def centred_by_time(scores: list[Array]) -> list[Array]:
     return [rows - means[: len(rows)] for rows in scores]
 
 
-def gradient_map(
-    model: RewardModel, traces: list[Trace], scores: list[Array]
-) -> tuple[Tensor, Tensor]:
-    """Return M, for which the batch's gradient is M theta, and the episodes' probes.
+def gradient_map(model: RewardModel, traces: list[Trace], scores: list[Array]) -> Tensor:
+    """Return M, for which the batch's gradient is M theta.
 
     M = sum_t score_t x (discounted features-to-go)_t, summed here the other way round, over
     discounted scores-so-far, since scores are the narrower.
     """
-    scores = centred_by_time(scores)
-    of_steps, probes = torch.zeros(()), list[Tensor]()
-    for group in in_groups(traces):
-        steps = model.fit.features.steps(traces[group])
+    scores, of_steps = centred_by_time(scores), torch.zeros(())
+    for group, steps in model.steps(traces):
         so_far = np.concatenate([summed_to_end(rows[::-1], DECAY)[::-1] for rows in scores[group]])
         of_steps = of_steps + torch.as_tensor(so_far).float().T @ steps
-        probes += model.probes(traces[group], steps).unbind()
     totals = torch.as_tensor(np.array([rows.sum(axis=0) for rows in scores], np.float64))
-    of_episodes = totals.T @ model.fit.episode_rows(summaries(traces))
-    return torch.cat([of_steps, of_episodes], 1), pad_sequence(probes, batch_first=True)
+    return torch.cat([of_steps, totals.T @ model.fit.episode_rows(summaries(traces))], 1)
 
 
 class GradientError:
     """The expected squared error tr(M Sigma M^T), as episodes are taken to be bought.
 
     Both arguments are whitened, so that Sigma and the noise are identities: `gradient` is
-    [width, columns], and `probes` is [episodes, probes, columns].
+    [width, columns], and `probes` gives [episodes, probes, columns]. Most batches never need those.
     """
 
-    def __init__(self, gradient: Tensor, probes: Tensor) -> None:
-        self._gradient, self._probes = gradient, probes
+    def __init__(self, gradient: Tensor, probes: Callable[[], Tensor]) -> None:
+        self._gradient, self._make_probes = gradient, probes
+
+    @cached_property
+    def _probes(self) -> Tensor:
+        return self._make_probes()
 
     @property
     def remaining(self) -> float:

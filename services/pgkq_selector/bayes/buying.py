@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 
 import numpy as np
 
@@ -68,11 +69,12 @@ class Bayes:
         """Return the episodes to buy, each with whether it was drawn uniformly."""
         model = self._model
         sketches = [c.score_sketch for c in batch.candidates if c.score_sketch is not None]
-        gradient, probes = gradient_map(model, batch.traces, sketches)
+        model.keep(batch.traces)
+        gradient = gradient_map(model, batch.traces, sketches)
         signal = float((gradient @ model.mean).square().sum()) / model.fit.kernel.noise
-        error = GradientError(model.whiten(gradient), model.whiten(probes))
+        error = GradientError(model.whiten(gradient), partial(model.probes, batch.traces))
         for trace in map(self._load, account.awaited):
-            error.observe(model.whiten(model.probes([trace], model.fit.features.steps([trace]))[0]))
+            error.observe(model.probes([trace])[0])
         # Near an optimum the gradient vanishes, and an error that is small beside its past is none.
         unit = model.fit.kernel.noise * model.fit.scale**2
         self._peak = max(self._peak, signal * unit * self._confidence * self._record.has_skill)

@@ -102,6 +102,12 @@ class Features:
         )
         return additive, torch.cat([basis.scaled(part) for basis, part in pairs], 1)
 
+    def summary_inputs(self) -> Tensor:
+        """Return the input of each additive feature of `episodes`, but for the constant last."""
+        starts = np.cumsum([0, *(len(basis.centre) for basis in self._summary)])
+        pairs = zip(self._summary, starts, strict=False)
+        return torch.as_tensor(np.concatenate([basis.columns()[0] + at for basis, at in pairs]))
+
     def columns(self) -> Columns:
         """Describe the columns of `steps`, and then those of `episodes`."""
         states = len(self._state.centre)

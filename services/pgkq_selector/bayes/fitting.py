@@ -42,22 +42,26 @@ class Fit:
         factor = torch.linalg.cholesky(rbf(centres, centres) + 1e-6 * torch.eye(len(centres)))
         return centres, factor
 
-    def _additive_and_nearness(self, summary: Array) -> tuple[Tensor, Tensor]:
-        additive, scaled = self.features.episodes(summary)
-        return additive, rbf(self._nystrom[0], scaled * torch.as_tensor(self.kernel.rbf_rates))
-
     def episode_rows(self, summary: Array) -> Tensor:
         """Return the whole-episode features, with Nystrom's for the RBF last."""
-        additive, near = self._additive_and_nearness(summary)
-        of_rbf = torch.linalg.solve_triangular(self._nystrom[1], near, upper=False).T
-        return torch.cat([additive, of_rbf], 1)
+        (additive, scaled), (centres, factor) = self.features.episodes(summary), self._nystrom
+        near = rbf(centres, scaled * torch.as_tensor(self.kernel.rbf_rates))
+        return torch.cat([additive, torch.linalg.solve_triangular(factor, near, upper=False).T], 1)
 
-    def episode_values(self, summary: Array, coefficients: Tensor) -> Tensor:
-        """Return `episode_rows` times the last of the coefficients, without making the rows."""
-        additive, near = self._additive_and_nearness(summary)
-        of_additive, of_rbf = coefficients[: -len(near)], coefficients[-len(near) :, None]
-        weights = torch.linalg.solve_triangular(self._nystrom[1].T, of_rbf, upper=True)
-        return additive.double() @ of_additive[-additive.shape[1] :] + weights[:, 0] @ near
+    def nudged_values(self, summary: Array, nudges: Array, coefficients: Tensor) -> Tensor:
+        """Return how the mean of `episode_rows @ coefficients` changes as each input is nudged.
+
+        Each input has its own additive features and its own factor of the RBF, so one pass does.
+        """
+        (centres, factor), rates = self._nystrom, torch.as_tensor(self.kernel.rbf_rates)
+        before, after = self.features.episodes(summary), self.features.episodes(summary + nudges)
+        of_additive, of_rbf = coefficients[: -len(centres)], coefficients[-len(centres) :, None]
+        weights = torch.linalg.solve_triangular(factor.T, of_rbf, upper=True)[:, 0]
+        old, new = ((part[1][:, None] * rates - centres).square() / 2 for part in (before, after))
+        logs = -old.sum(2, keepdim=True)
+        changes = weights @ ((logs + old - new).exp() - logs.exp()).mean(0)
+        shifts = (after[0] - before[0]).mean(0) * of_additive[-after[0].shape[1] :]
+        return changes.index_add(0, self.features.summary_inputs(), shifts[:-1])
 
     def precisions(self, episode_rows: Tensor) -> Tensor:
         """Return the noise's share of what the features miss of each episode's last observation.

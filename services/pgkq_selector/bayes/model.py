@@ -1,12 +1,13 @@
 """The posterior over rewards, given everything paid for so far."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from pgkq_protos.episode import Array
 from pgkq_protos.snapshot import State
@@ -17,6 +18,7 @@ from pgkq_selector.method import Trace
 REFIT_GROWTH = 1.2
 SLOPE_EPISODES = 8
 PROBES = 16  # steps that stand for an episode when its uncertainty is needed
+KEPT_NUMBERS = 2**23  # a batch's step features are made once, if they are no more than this
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class RewardModel:
         self._fitted_on = 0
         self.one_score = False
         self.known: list[str] = []
+        self._kept: tuple[list[Trace], list[tuple[slice, Tensor]]] = [], []
 
     @property
     def fit(self) -> Fit:
@@ -81,7 +84,7 @@ class RewardModel:
         size = len(self.fit.prior_std)
         self._gram = torch.zeros(size, size, dtype=torch.float64)
         self._moment = torch.zeros(size, dtype=torch.float64)
-        self.known = []
+        self.known, self._kept = [], ([], [])
 
     def _condition(self, ids: list[str], observed: Observed) -> None:
         # One episode at a time, so that a resumed run adds the same numbers in the same order.
@@ -111,18 +114,28 @@ class RewardModel:
         whitened: Tensor = torch.linalg.solve_triangular(self._factor, scaled.T, upper=False)
         return whitened.T.reshape(rows.shape)
 
+    def keep(self, batch: list[Trace]) -> None:
+        """Hold on to this list's step features, until the next batch or fit."""
+        self._kept = [], []
+        if sum(map(len, batch)) * len(self.mean) <= KEPT_NUMBERS:
+            self._kept = batch, list(self.steps(batch))
+
+    def steps(self, traces: list[Trace]) -> Iterable[tuple[slice, Tensor]]:
+        """Return groups of the episodes, each with its step features."""
+        if traces is self._kept[0]:
+            return self._kept[1]
+        return ((group, self.fit.features.steps(traces[group])) for group in in_groups(traces))
+
     def predict(self, traces: list[Trace]) -> list[Prediction]:
-        groups = (self.fit.features.steps(traces[group]) for group in in_groups(traces))
-        steps = torch.cat([rows @ self.mean[: rows.shape[1]].float() for rows in groups])
+        coefficients = self.mean.float()
+        steps = torch.cat([rows @ coefficients[: rows.shape[1]] for _, rows in self.steps(traces)])
         rewards = steps.double().numpy(force=True) * self.fit.scale + self.fit.offset * (
             not self.one_score
         )
         parts = np.split(rewards, np.cumsum(list(map(len, traces)))[:-1])
-        return list(map(Prediction, parts, self._bonuses(summaries(traces)).tolist()))
-
-    def _bonuses(self, summary: Array) -> Array:
-        bonuses = self.fit.episode_values(summary, self.mean).numpy(force=True)
-        return bonuses * self.fit.scale + self.fit.offset * self.one_score
+        rows = self.fit.episode_rows(summaries(traces))
+        bonuses = (rows @ self.mean[-rows.shape[1] :]).numpy(force=True) * self.fit.scale
+        return list(map(Prediction, parts, (bonuses + self.fit.offset * self.one_score).tolist()))
 
     def credit(self, traces: list[Trace]) -> list[Prediction]:
         """Predict for a batch, with as much as can be moved from the bonuses to the steps.
@@ -133,14 +146,14 @@ class RewardModel:
         summary = summaries(traces)
         averages, ending, _ = summary_parts(traces[0].states.shape[1], traces[0].actions.shape[1])
         columns = np.arange(averages, ending + 1)
-        spread = summary[:, columns].std(axis=0)
-        nudges = np.zeros((len(columns), summary.shape[1]), np.float32)
-        nudges[np.arange(len(columns)), columns] = spread
-        around = summary[:SLOPE_EPISODES, None, None] + np.stack([nudges, -nudges])
+        spread = summary.std(axis=0)
         up, down = (
-            self._bonuses(around.reshape(-1, around.shape[-1])).reshape(around.shape[:-1]).mean(0)
+            self.fit.nudged_values(summary[:SLOPE_EPISODES], nudges, self.mean).numpy(force=True)
+            for nudges in (spread, -spread)
         )
-        slopes = (up - down) / (2 * np.where(spread > 0, spread, np.inf))
+        slopes = (self.fit.scale * (up - down) / (2 * np.where(spread > 0, spread, np.inf)))[
+            columns
+        ]
         *average, length = summary[:, columns].mean(axis=0)
         credited = []
         for trace, prediction in zip(traces, self.predict(traces), strict=True):
@@ -149,11 +162,15 @@ class RewardModel:
             credited.append(Prediction(prediction.rewards + moved, prediction.bonus - moved.sum()))
         return credited
 
-    def probes(self, traces: list[Trace], steps: Tensor) -> Tensor:
-        """Return [episodes, probes, columns]: observations that buying each would bring.
+    def probes(self, traces: list[Trace]) -> Tensor:
+        """Return [episodes, probes, columns]: whitened observations that buying each would bring.
 
-        `steps` holds the episodes' step features. Short episodes are padded with zero rows.
+        Short episodes are padded with zero rows.
         """
+        groups = (self._probes(traces[group], steps) for group, steps in self.steps(traces))
+        return self.whiten(pad_sequence([rows for g in groups for rows in g], batch_first=True))
+
+    def _probes(self, traces: list[Trace], steps: Tensor) -> Tensor:
         lengths = np.array(list(map(len, traces)))
         if self.one_score:
             rows = pooled(steps, lengths.tolist())[:, None]
@@ -182,7 +199,7 @@ class RewardModel:
     def surprise(self, trace: Trace, observed: Array) -> tuple[Array, float]:
         """Return what was expected, and the squared error over its expected size."""
         expected = self.predict([trace])[0].of(observed)
-        probes = self.whiten(self.probes([trace], self.fit.features.steps([trace]))[0])
+        probes = self.probes([trace])[0]
         spreads = 1 + probes.square().sum(1)[: len(observed)]
         spreads[0] /= self.fit.precisions(self.fit.episode_rows(summaries([trace])))[0]
         spread = float(spreads.mean())
