@@ -39,7 +39,10 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def rows_at(values: Values, places: Array) -> Values:
-    return values[places] if isinstance(values, Tensor) else values.take(places, 0)
+    """As `values[places]`, but quicker."""
+    if isinstance(values, Tensor):
+        return values.index_select(0, torch.as_tensor(places))
+    return values.take(places, 0)
 
 
 def as_array(values: Values) -> Array:

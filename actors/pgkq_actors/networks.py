@@ -150,4 +150,6 @@ class Normaliser(Dual):
         self.gain.copy_((self.variance + 1e-8).rsqrt())
 
     def forward(self, rows: Values) -> Values:
-        return ((rows - self.shift) * self.gain).clip(-10, 10)
+        scaled = rows - self.shift
+        scaled *= self.gain
+        return scaled.clip(-10, 10)

@@ -47,8 +47,9 @@ class Learner(ABC):
         self.policy = Policy(layouts, settings, settings.seed).to(settings.device)
         self._optimisers: list[Optimiser] = []
         self._quick = self.policy.quickest()
-        stand_in = Network(self._layout, 0, SKETCH_WIDTH, 1, np.random.default_rng(0))
-        self._stand_in = stand_in.to(settings.device)
+        if settings.policy:
+            stand_in = Network(self._layout, 0, SKETCH_WIDTH, 1, np.random.default_rng(0))
+            self._stand_in = stand_in.to(settings.device)
 
     def on_device(self) -> AbstractContextManager[Any]:
         device = self._settings.device

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 
-from pgkq_actors.dual import Values, as_array
+from pgkq_actors.dual import Values, as_array, rows_at
 from pgkq_actors.policy import Policy, Weights, load_weights
 from pgkq_actors.tape import Rollout
 from pgkq_learner.critic import Critic, times
@@ -129,7 +129,7 @@ class OnPolicyLearner(Learner):
         columns = normaliser(seen), times(counts, horizon)
         inputs = xp.concatenate([xp.asarray(column) for column in columns], 1)
         steps = np.delete(np.arange(len(inputs)), np.cumsum(counts) - 1)
-        return inputs[steps], _cut(self._critic.values(inputs), counts)
+        return rows_at(inputs, steps), _cut(self._critic.values(inputs), counts)
 
     def table(self, credits: list[Credit], undiscounted: bool) -> tuple[Table, Values]:
         """Return the weighted steps, and the critic's inputs at them."""
