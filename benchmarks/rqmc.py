@@ -14,6 +14,7 @@ from benchmarks.tables import table
 from benchmarks.tasks import Task, reacher
 from pgkq_actors.policy import weights_of
 from pgkq_actors.rollout import Batch, LocalSampler
+from pgkq_learner.learner import DIVERGED
 from pgkq_protos.errors import PgkqError
 from pgkq_protos.settings import RolloutSettings
 
@@ -78,7 +79,7 @@ def _curve(sampling: str, baseline: str, optimiser: str, rate: float, seed: int)
     try:
         return -load_or_run(path, run)["true_return"]
     except PgkqError as error:
-        if "NaN or infinity" not in str(error):
+        if not any(words in str(error) for words in ("NaN or infinity", DIVERGED)):
             raise
         return np.full(ITERATIONS, np.inf)  # the step size made it diverge
 

@@ -21,8 +21,7 @@ class Display:
         inside = plan.folder.is_relative_to(os.getcwd())
         self._folder = os.path.relpath(plan.folder) if inside else str(plan.folder)
         self._bar: tqdm[Any] | None = None
-        self._figure = self._first_figure = self._status = self._notice = ""
-        self._failure = ""
+        self._figure = self._first_figure = self._status = self._notice = self._failure = ""
 
     def begin(self, last: Progress | None) -> None:
         settings = self._settings
@@ -57,6 +56,9 @@ class Display:
             self._figure = f"{progress.predicted_return:.4g} (predicted)"
         elif progress.measured_return is not None:
             self._figure = f"{progress.measured_return:.4g} (measured)"
+        # The first measured return is often one episode's, so it gives way to a predicted one.
+        if "predicted" not in self._first_figure and "predicted" in self._figure:
+            self._first_figure = ""
         self._first_figure = self._first_figure or self._figure
         parts = [f"return {self._figure}"] * bool(self._figure) + [self._spending(progress)]
         self._status = ", ".join(parts)

@@ -72,6 +72,24 @@ def test_a_run_cut_off_before_every_save_ends_as_the_unbroken_one(settings, monk
     assert [line["iteration"] for line in progress("broken")] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("algo", "action", "rate"),
+    [
+        ("vpg", "narrow", 1e3),
+        ("vpg", "unbounded", 1e3),
+        ("vpg", "discrete", 1e12),
+        ("ppo", "unbounded", 1e30),
+        ("sac", "narrow", 1e30),
+    ],
+)
+def test_a_diverged_update_is_named_and_not_saved(algo, action, rate):
+    options = {"env_kwargs": {"action": action}, "algo": algo, "episodes": 4, "iterations": 4}
+    with pytest.raises(pgkq.PgkqError, match=r"diverged.*lower learning_rate"):
+        train("run", lambda e: e.seed % 5, f"{ENVS}:Spaces", learning_rate=rate, **options)
+    assert pgkq.resume("run", lambda e: e.seed % 5, learning_rate=0.01, mix=True).iterations == 4
+
+
 @pytest.mark.parametrize(("method", "paid"), [("all", [20]), ("bayes", range(1, 21))])
 def test_a_finished_run_is_left_alone_until_its_budget_is_raised(method, paid):
     server = Outside()

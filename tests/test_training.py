@@ -1,3 +1,4 @@
+import pickle
 import sqlite3
 from pathlib import Path
 
@@ -127,6 +128,7 @@ def test_other_spaces_train_and_give_valid_actions(action):
     sampled = [act(observation, explore=True) for _ in range(20)]
     assert all(map(env.action_space.contains, [act(observation), *sampled]))
     assert len({str(value) for value in sampled}) > 1
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(act))(observation), act(observation))
 
 
 def test_the_papers_methods_refuse_one_score():

@@ -18,7 +18,11 @@ Values: TypeAlias = Any  # a tensor or an array, whichever the module's `xp` mak
 class Dual(nn.Module):
     """Its methods on `Values` use only what both libraries have. Its tensors change in place."""
 
-    xp: Any = torch
+    _is_twin = False
+
+    @property
+    def xp(self) -> Any:
+        return np if self._is_twin else torch
 
     def quickest(self) -> Self:
         """Return a NumPy twin that shares this module's memory, or itself if it needs torch."""
@@ -30,7 +34,7 @@ class Dual(nn.Module):
         twin = copy.copy(self)
         arrays = {name: tensor.detach().numpy() for name, tensor in _own_tensors(self).items()}
         parts = {n: p._twin() if isinstance(p, Dual) else p for n, p in self.named_children()}
-        vars(twin).update(arrays | parts, xp=np)
+        vars(twin).update(arrays | parts, _is_twin=True)
         return twin
 
 

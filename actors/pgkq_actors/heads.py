@@ -17,6 +17,7 @@ from pgkq_protos.errors import PgkqError
 from pgkq_protos.layout import Layouts
 
 INITIAL_LOG_STD = -0.5  # in half-widths of the action's range
+FARTHEST_LOG = 20  # of a mean or a deviation; much further, and float32 overflows downstream
 FORBIDDEN, NEAR_CERTAIN = -1e9, 4  # logits
 
 
@@ -74,6 +75,10 @@ class GaussianHead(Dual):
     def distribution(self, outputs: Tensor, draws: Tensor) -> Normal:
         mean, log_std = self.moments(outputs)
         return Normal(mean, log_std.exp(), validate_args=False)
+
+    def is_sound(self, outputs: Tensor) -> bool:
+        mean, log_std = self.moments(outputs)
+        return bool(mean.abs().max().log() < FARTHEST_LOG and log_std.abs().max() < FARTHEST_LOG)
 
     def scored(self, outputs: Values, draws: Values) -> tuple[Values, Values]:
         """Return log pi, and its slopes. Those in the head's own `log_std` follow the outputs'."""
@@ -171,6 +176,9 @@ class ChoiceHead(Dual):
 
     def distribution(self, outputs: Tensor, draws: Tensor) -> Categorical:
         return Categorical(logits=self._logits(outputs, self._allowed(draws)), validate_args=False)
+
+    def is_sound(self, outputs: Tensor) -> bool:
+        return bool(outputs.min() >= FORBIDDEN and outputs.max() < -FORBIDDEN)
 
     def scored(self, outputs: Values, draws: Values) -> tuple[Values, Values]:
         """Return log pi, and its slopes."""

@@ -22,6 +22,7 @@ from pgkq_protos.settings import LearnerSettings
 from pgkq_protos.snapshot import State
 
 SKETCH_WIDTH = 64
+DIVERGED = "the policy's update diverged, and was not saved: lower learning_rate"
 
 
 class Pace(NamedTuple):

@@ -12,6 +12,7 @@ from pgkq_actors.dual import Values, as_array
 from pgkq_actors.heads import ChoiceHead
 from pgkq_actors.networks import linearised
 from pgkq_actors.policy import Policy
+from pgkq_learner.learner import DIVERGED
 from pgkq_learner.losses import ppo_bounds, ppo_slopes
 from pgkq_learner.minibatches import minibatch_count, minibatches
 from pgkq_protos.descent import Optimiser
@@ -73,7 +74,7 @@ class PolicyUpdate:
         self._head.rate = self._network.rate * boldness * haste
 
         steps = self.steps(rows, CLIP * boldness * math.sqrt(fade))
-        before = self._distribution(steps)
+        before = self._policy.head.distribution(self._outputs(steps), torch.as_tensor(steps.draws))
         start = [parameter.clone() for parameter in self._policy.parameters()]
         floor = self._entropy_floor(steps.draws, left)
         for part in minibatches(steps, settings, iteration) if is_ppo else [list(steps)]:
@@ -119,20 +120,22 @@ class PolicyUpdate:
         most = head.entropy(head.xp.zeros((len(draws), head.outputs)), draws)[0].mean()
         return ENTROPY_FLOOR * float(most) * max(left - 0.1, 0) / 0.9
 
-    def _distribution(self, steps: Steps) -> Distribution:
-        outputs = torch.as_tensor(self._quick.network(steps.inputs))
-        return self._policy.head.distribution(outputs, torch.as_tensor(steps.draws))
+    def _outputs(self, steps: Steps) -> Tensor:
+        return torch.as_tensor(self._quick.network(steps.inputs))
 
     def _held_back(
         self, steps: Steps, weights: Tensor, before: Distribution, start: list[Tensor]
     ) -> float:
-        """Shorten the update until its KL divergence is within the limit, and return that."""
+        """Shorten PPO's update until its KL divergence is within the limit, and return that."""
+        head, draws = self._policy.head, torch.as_tensor(steps.draws)
         limit = self._settings.max_kl if self._is_ppo else math.inf
-        for _ in range(MAX_SHORTENINGS):
-            kl = float((weights * kl_divergence(before, self._distribution(steps)).sum(-1)).mean())
-            if kl <= limit:
+        for _ in range(MAX_SHORTENINGS if self._is_ppo else 1):
+            after = self._outputs(steps)
+            gaps = kl_divergence(before, head.distribution(after, draws)).sum(-1)
+            kl = float((weights * gaps).mean()) if head.is_sound(after) else math.inf
+            if kl <= limit and math.isfinite(kl):
                 return kl
             kept = 0.95 * math.sqrt(limit / kl) if math.isfinite(kl) else 0.1
             for parameter, old in zip(self._policy.parameters(), start, strict=True):
                 parameter.lerp_(old, 1 - kept)
-        raise PgkqError("the policy's update gave NaN or infinity: lower learning_rate")
+        raise PgkqError(DIVERGED)

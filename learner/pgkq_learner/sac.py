@@ -15,10 +15,11 @@ from pgkq_actors.noise import SOBOL_DIMENSIONS, random_keys, sobol
 from pgkq_actors.policy import Weights
 from pgkq_actors.tape import Rollout
 from pgkq_learner.critic import times
-from pgkq_learner.learner import Learner, Pace
+from pgkq_learner.learner import DIVERGED, Learner, Pace
 from pgkq_learner.replay import Replay
 from pgkq_protos.descent import Adam, descend
 from pgkq_protos.episode import Array
+from pgkq_protos.errors import PgkqError
 from pgkq_protos.layout import Layout, Layouts
 from pgkq_protos.selection import Candidate, Credit, Selection
 from pgkq_protos.settings import LearnerSettings
@@ -128,8 +129,12 @@ class SacLearner(Learner):
             minibatch = Steps(*(column.index_select(0, part) for column in steps))
             self._update(minibatch, rng)
         with torch.no_grad():
-            after = self._head.distribution(self.policy.network(latest), latest)
-            return float(kl_divergence(before, after).sum(-1).mean())
+            after = self.policy.network(latest)
+            if not self._head.is_sound(after):
+                raise PgkqError(DIVERGED)
+            return float(
+                kl_divergence(before, self._head.distribution(after, latest)).sum(-1).mean()
+            )
 
     def steps(self, recalled: list[Credit], undiscounted: bool) -> Steps:
         gamma = 1.0 if undiscounted else self._settings.discount

@@ -198,5 +198,5 @@ def serving(
     try:
         yield f"grpc{'s' if listen.tls_cert else ''}://{join_host_port(listen.host, port)}"
     finally:
-        server.stop(grace=None).wait()
+        server.stop(grace=0.2).wait()  # with none, a client that is still closing logs an error
         threads.shutdown(wait=False, cancel_futures=True)

@@ -75,7 +75,7 @@ def picture_of(env: Env) -> np.ndarray:
     try:
         picture: np.ndarray = np.asarray(env.render())
     except Exception as error:
-        hint = " (with no screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa)"
+        hint = " (with no screen, MuJoCo needs MUJOCO_GL=egl or osmesa, and that system library)"
         hint *= "mujoco" in sys.modules
         raise PgkqError(f"cannot render{hint}: {describe(error)}") from error
     if picture.ndim != 3:
