@@ -50,19 +50,22 @@ def _ours(env: str, cores: list[int] = CORES, **settings: object) -> Timing:
 
 
 def training() -> str:
-    rates, launches = [], []
+    rates, cores, launches = [], [], []
     for env in RUNS:
         ours, alone = _ours(env), _ours(env, ONE_CORE, actors=0)
+        ahead = max(_ours(env, overlap=True, actors=actors).rate for actors in (1, 2))
         batch = 16 * round(ours.marks[-1]["env_steps"] / len(ours.marks) / 16)
         peers = _best("rllib", RLLIB, env, batch), _best("sb3", SB3, env, batch)
-        others = [*(rate for rate, _ in peers), alone.rate]
-        beside = [f"{rate:,.0f} ({ours.rate / rate:.1f}x)" for rate in others]
+        beside = [f"{rate:,.0f} ({ours.rate / rate:.2f}x)" for rate, _ in peers]
         rates.append([env, f"{batch:,}", f"{ours.rate:,.0f}", *beside])
+        both = (f"{rate:,.0f} ({rate / alone.rate:.2f}x)" for rate in (ours.rate, ahead))
+        cores.append([env, f"{alone.rate:,.0f}", *both])
         seconds = ours.launch, alone.launch, *(launch for _, launch in peers)
         launches.append([env, *(f"{value:.1f}" for value in seconds)])
     peers = ["RLlib", "Stable-Baselines3"]
     tables = [
-        table(["Steps a second", "Batch", "pgkq", *peers, "pgkq on one core"], rates),
+        table(["Steps a second", "Batch", "pgkq", *peers], rates),
+        table(["pgkq's steps a second", "One core", "Two", "Two, with `--overlap`"], cores),
         table(["Seconds to the first iteration's end", "pgkq", "`--actors 0`", *peers], launches),
     ]
     return "\n\n".join(tables)
