@@ -45,8 +45,8 @@ def selector_seconds(
     model.learn(observed, one_score, batch, rng)
     fitted = time.process_time()
     model.keep(batch)
-    gradient = model.whiten(gradient_map(model, batch, sketches))
-    GradientError(gradient, lambda: model.probes(batch)).gains()
+    gradient, probes = gradient_map(model, batch, sketches)
+    GradientError(model.whiten(gradient), probes).gains()
     model.credit(batch)
     return fitted - began, time.process_time() - fitted
 

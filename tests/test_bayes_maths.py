@@ -124,7 +124,7 @@ def test_the_gradient_map_equals_its_defining_sum():
             score = own[t] - np.mean([other[t] for other in scores if len(other) > t], axis=0)
             to_go = sum(DECAY ** (u - t) * rows[u, :width] for u in range(t, len(trace)))
             slow += np.outer(score, np.append(to_go, rows[-1, width:]))
-    np.testing.assert_allclose(gradient_map(model, batch, scores), slow, atol=1e-3)
+    np.testing.assert_allclose(gradient_map(model, batch, scores)[0], slow, atol=1e-3)
 
 
 def test_gains_are_the_falls_in_the_expected_squared_error():

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from pgkq_protos.episode import Array, summed_to_end
 from pgkq_selector.bayes.features import summaries
@@ -26,18 +27,22 @@ def centred_by_time(scores: list[Array]) -> list[Array]:
     return [rows - means[: len(rows)] for rows in scores]
 
 
-def gradient_map(model: RewardModel, traces: list[Trace], scores: list[Array]) -> Tensor:
-    """Return M, for which the batch's gradient is M theta.
+def gradient_map(
+    model: RewardModel, traces: list[Trace], scores: list[Array]
+) -> tuple[Tensor, Callable[[], Tensor]]:
+    """Return M, for which the batch's gradient is M theta, and what makes the episodes' probes.
 
     M = sum_t score_t x (discounted features-to-go)_t, summed here the other way round, over
     discounted scores-so-far, since scores are the narrower.
     """
-    scores, of_steps = centred_by_time(scores), torch.zeros(())
+    scores, of_steps, probed = centred_by_time(scores), torch.zeros(()), list[Tensor]()
     for group, steps in model.steps(traces):
         so_far = np.concatenate([summed_to_end(rows[::-1], DECAY)[::-1] for rows in scores[group]])
         of_steps = of_steps + torch.as_tensor(so_far).float().T @ steps
+        probed += model.probed_steps(traces[group], steps).unbind()
     totals = torch.as_tensor(np.array([rows.sum(axis=0) for rows in scores], np.float64))
-    return torch.cat([of_steps, totals.T @ model.fit.episode_rows(summaries(traces))], 1)
+    gradient = torch.cat([of_steps, totals.T @ model.fit.episode_rows(summaries(traces))], 1)
+    return gradient, lambda: model.probes(traces, pad_sequence(probed, batch_first=True))
 
 
 class GradientError:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import partial
 
 import numpy as np
 
@@ -70,9 +69,9 @@ class Bayes:
         model = self._model
         sketches = [c.score_sketch for c in batch.candidates if c.score_sketch is not None]
         model.keep(batch.traces)
-        gradient = gradient_map(model, batch.traces, sketches)
+        gradient, probes = gradient_map(model, batch.traces, sketches)
         signal = float((gradient @ model.mean).square().sum()) / model.fit.kernel.noise
-        error = GradientError(model.whiten(gradient), partial(model.probes, batch.traces))
+        error = GradientError(model.whiten(gradient), probes)
         for trace in map(self._load, account.awaited):
             error.observe(model.probes([trace])[0])
         # Near an optimum the gradient vanishes, and an error that is small beside its past is none.

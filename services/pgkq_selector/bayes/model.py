@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from pgkq_protos.episode import Array
 from pgkq_protos.snapshot import State
@@ -162,31 +161,31 @@ class RewardModel:
             credited.append(Prediction(prediction.rewards + moved, prediction.bonus - moved.sum()))
         return credited
 
-    def probes(self, traces: list[Trace]) -> Tensor:
-        """Return [episodes, probes, columns]: whitened observations that buying each would bring.
+    def probed_steps(self, traces: list[Trace], steps: Tensor) -> Tensor:
+        """Return [episodes, probes, columns]: the step features that buying each would observe.
 
-        Short episodes are padded with zero rows.
+        `steps` holds all of the episodes' step features. Short episodes are padded with zero rows.
         """
-        groups = (self._probes(traces[group], steps) for group, steps in self.steps(traces))
-        return self.whiten(pad_sequence([rows for g in groups for rows in g], batch_first=True))
-
-    def _probes(self, traces: list[Trace], steps: Tensor) -> Tensor:
         lengths = np.array(list(map(len, traces)))
         if self.one_score:
-            rows = pooled(steps, lengths.tolist())[:, None]
-        else:
-            stride = np.maximum(lengths // PROBES, 1)[:, None]
-            back = torch.as_tensor(
-                lengths[:, None] - 1 - stride * np.arange(min(PROBES, lengths.max()))
-            )
-            starts = torch.as_tensor(np.cumsum(lengths) - lengths)[:, None]
-            rows = steps[starts + back.clamp(min=0)] * (back >= 0)[..., None]
+            return pooled(steps, lengths.tolist())[:, None]
+        stride = np.maximum(lengths // PROBES, 1)[:, None]
+        back = torch.as_tensor(
+            lengths[:, None] - 1 - stride * np.arange(min(PROBES, lengths.max()))
+        )
+        starts = torch.as_tensor(np.cumsum(lengths) - lengths)[:, None]
+        return steps[starts + back.clamp(min=0)] * (back >= 0)[..., None]
+
+    def probes(self, traces: list[Trace], rows: Tensor | None = None) -> Tensor:
+        """Return those observations in full, and whitened. `rows` are `probed_steps`, if known."""
+        if rows is None:
+            rows = self.probed_steps(traces, self.fit.features.steps(traces))
         whole = self.fit.episode_rows(summaries(traces))
         ends = whole.new_zeros(len(traces), rows.shape[1], whole.shape[1])
         ends[:, 0] = whole
         probes = torch.cat([rows, ends], 2)
         probes[:, 0] *= self.fit.precisions(whole).sqrt()[:, None]
-        return probes
+        return self.whiten(probes)
 
     def hopes(self, traces: list[Trace], doubts: Array) -> Array:
         """Return the best that each episode's score may well be, given its probe's variance."""
