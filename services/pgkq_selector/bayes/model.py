@@ -128,9 +128,8 @@ class RewardModel:
     def predict(self, traces: list[Trace]) -> list[Prediction]:
         coefficients = self.mean.float()
         steps = torch.cat([rows @ coefficients[: rows.shape[1]] for _, rows in self.steps(traces)])
-        rewards = steps.double().numpy(force=True) * self.fit.scale + self.fit.offset * (
-            not self.one_score
-        )
+        rewards = steps.double().numpy(force=True) * self.fit.scale
+        rewards += self.fit.offset * (not self.one_score)
         parts = np.split(rewards, np.cumsum(list(map(len, traces)))[:-1])
         rows = self.fit.episode_rows(summaries(traces))
         bonuses = (rows @ self.mean[-rows.shape[1] :]).numpy(force=True) * self.fit.scale
