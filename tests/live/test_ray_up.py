@@ -16,6 +16,7 @@ from tests.support.runs import ROOT, outcome, progress, records, train, wait_unt
 BOOT = """
 ln -s /opt/venv /root/pgkq-venv && /opt/venv/bin/pip uninstall -qy pgkq
 mkdir -p /run/sshd /root/.ssh && echo "$KEY" > /root/.ssh/authorized_keys
+export -p | grep OPENBLAS_ >> /root/.bashrc
 exec /usr/sbin/sshd -D
 """
 SCORE = "def reward(episode):\n    return 2 - abs(episode.observations[1:, 0] - 1)\n"
@@ -33,6 +34,7 @@ def cluster(image, tmp_path, monkeypatch):
     run("ray", "get-auth-token", "--generate")
     start = ["docker", "run", "--detach", "--init", "--user", "root", "--shm-size", "2g"]
     start += ["--env", f"KEY={Path('.ssh/id_ed25519.pub').read_text()}", "--entrypoint", "bash"]
+    start += ["--env", "OPENBLAS_CORETYPE"]  # if it is set here, the nodes must round alike
     names = ["head", "worker-1", "worker-2"]
     for name in names:
         mount = ["--volume", f"{tmp_path}/bucket:/bucket"] * (name == "head")
