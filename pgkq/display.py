@@ -21,7 +21,8 @@ class Display:
         inside = plan.folder.is_relative_to(os.getcwd())
         self._folder = os.path.relpath(plan.folder) if inside else str(plan.folder)
         self._bar: tqdm[Any] | None = None
-        self._figure = self._first_figure = self._status = self._notice = self._failure = ""
+        self._figure = self._status = self._notice = self._failure = ""
+        self._first_figures: dict[str, str] = {}  # by kind
 
     def begin(self, last: Progress | None) -> None:
         settings = self._settings
@@ -52,14 +53,12 @@ class Display:
             self._bar.update(0)
 
     def advance(self, progress: Progress) -> None:
-        if progress.predicted_return is not None:
-            self._figure = f"{progress.predicted_return:.4g} (predicted)"
-        elif progress.measured_return is not None:
-            self._figure = f"{progress.measured_return:.4g} (measured)"
-        # The first measured return is often one episode's, so it gives way to a predicted one.
-        if "predicted" not in self._first_figure and "predicted" in self._figure:
-            self._first_figure = ""
-        self._first_figure = self._first_figure or self._figure
+        kind, value = "predicted", progress.predicted_return
+        if value is None:
+            kind, value = "measured", progress.measured_return
+        if value is not None:
+            self._figure = f"{value:.4g} ({kind})"
+            self._first_figures.setdefault(kind, self._figure)
         parts = [f"return {self._figure}"] * bool(self._figure) + [self._spending(progress)]
         self._status = ", ".join(parts)
         if progress.last_failure and not self._failure:
@@ -88,10 +87,12 @@ class Display:
         )
         if last.last_failure:
             self._say(f"The last failure: {last.last_failure}")
+        # The first measured return is often one episode's, so it gives way to a predicted one.
+        first = self._first_figures.get("predicted") or self._first_figures.get("measured", "")
         if last.notice:
             self._say(last.notice)
-        elif self._figure != self._first_figure:
-            self._say(f"Return while exploring: from {self._first_figure} to {self._figure}.")
+        elif self._figure != first:
+            self._say(f"Return while exploring: from {first} to {self._figure}.")
         if last.evaluation:
             self._say(f"Final return: {describe_estimate(last.evaluation)}.")
         self._say(f"The policy: pgkq.load_policy({self._folder!r})")

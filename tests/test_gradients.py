@@ -92,9 +92,8 @@ def test_the_policys_gradient(observation, action, is_masked, options, library, 
         exact = torch.autograd.grad(whole, parameters, retain_graph=True)
         with torch.no_grad():
             of_network, of_head = learner.update.gradients(steps, floor)
-        for ours, theirs in zip([*of_network, *of_head], exact, strict=False):
+        for ours, theirs in zip([*of_network, *of_head], exact, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=2e-4 * float(theirs.abs().max()))
-        assert len(of_network) >= len(exact) - 1
 
 
 @pytest.mark.parametrize("observation", [VECTOR, PICTURE])

@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box
 from torch import tensor
 
+from pgkq_actors.heads import GaussianHead
 from pgkq_actors.networks import Normaliser
 from pgkq_learner.losses import advantages, bonus_advantages, ppo_bounds, ppo_slopes
 from pgkq_learner.terms import Experience, Objective, tabulate
-from pgkq_protos.layout import Layout
+from pgkq_protos.layout import Layout, Layouts
 from pgkq_protos.selection import Credit
 
 
@@ -15,6 +17,15 @@ def test_ppo_gradient_stops_only_where_the_ratio_has_gone_far_enough():
     slopes = ppo_slopes(np.log([1.1, 1.5, 1.5, 0.5, 0.5]), gains, *ppo_bounds(gains, clip=0.2))
     # -weight * ratio * advantage, or 0 where the clip holds.
     np.testing.assert_allclose(slopes, [-0.22, 0, 0.9, -0.15, 0])
+
+
+@pytest.mark.parametrize("network_spreads", [False, True])
+def test_a_gaussians_log_density_is_that_of_torchs_normal(network_spreads):
+    head = GaussianHead(Layouts.of(Box(-1, 1, (1,)), Box(-1, 1, (3,))), network_spreads)
+    values = torch.randn(5, head.outputs + 3, generator=torch.Generator().manual_seed(0))
+    outputs, draws = values[:, 3:], values[:, :3]
+    exact = head.distribution(outputs, draws).log_prob(draws).sum(-1)
+    torch.testing.assert_close(head.scored(outputs, draws)[0], exact)
 
 
 def test_gae_equals_its_defining_sum():

@@ -121,14 +121,15 @@ config.pgkq(out="rllib", episodes=16, epochs=4, learning_rate=0.01, **{RUN})
 algo = config.build_algo()
 assert isinstance(algo, Algorithm)
 results = [algo.train(), algo.train()]
-here, there = algo.env_runner_group.foreach_env_runner(lambda r: r.num_env_steps_sampled_lifetime)
-assert here == 0 and there > results[-1]["num_env_steps_sampled_lifetime"]  # by the next batch
+sampled = algo.env_runner_group.foreach_env_runner(lambda r: r.num_env_steps_sampled_lifetime)
+assert results[-1]["num_env_steps_sampled_lifetime"] == results[-1]["pgkq"]["env_steps"]
 saved = algo.save_to_path("{{folder}}/saved")
 algo.stop()
 shutil.rmtree("rllib")
 
 algo = PGKQ.from_checkpoint(saved)
 results += [algo.train(), algo.train()]
+assert sampled == [0, results[2]["pgkq"]["env_steps"]]  # the runner was one batch ahead
 assert [result["done"] for result in results] == [False, False, False, True]
 assert np.isfinite(results[-1]["env_runners"]["episode_return_mean"])
 actions = algo.get_module().forward_inference({{"obs": np.float32([[0.5]])}})["actions"]

@@ -214,6 +214,7 @@ def test_an_export_needs_no_pgkq_and_has_the_best_design_and_a_safe_table():
     best = json.loads(Path("out/best.json").read_text())
     assert best["return"] == sum(best["actions"]) == min(r.score for r in records("run"))
     assert best["info"]["name"][-1].startswith("=")
+    assert str(ROOT).encode() not in Path("out/policy.onnx").read_bytes()
     script = (
         "import sys, onnxruntime, numpy\n"
         "run = onnxruntime.InferenceSession('out/policy.onnx').run\n"

@@ -110,7 +110,8 @@ class PolicyUpdate:
             entropies, rises = head.entropy(outputs, draws)
             slopes -= rises * (entropies.mean() < floor)
         slopes /= len(draws)
-        return list(chain_rule(slopes[:, : head.outputs])), [slopes[:, head.outputs :].sum(0)]
+        of_head = [slopes[:, head.outputs :].sum(0) for _ in self._head.parameters]  # one or none
+        return list(chain_rule(slopes[:, : head.outputs])), of_head
 
     def _entropy_floor(self, draws: Values, left: float) -> float:
         """Discrete choices can harden in a few updates, long before the scores justify it."""

@@ -129,12 +129,11 @@ class SacLearner(Learner):
             minibatch = Steps(*(column.index_select(0, part) for column in steps))
             self._update(minibatch, rng)
         with torch.no_grad():
-            after = self.policy.network(latest)
-            if not self._head.is_sound(after):
+            outputs = self.policy.network(latest)
+            if not self._head.is_sound(outputs):
                 raise PgkqError(DIVERGED)
-            return float(
-                kl_divergence(before, self._head.distribution(after, latest)).sum(-1).mean()
-            )
+            after = self._head.distribution(outputs, latest)
+            return float(kl_divergence(before, after).sum(-1).mean())
 
     def steps(self, recalled: list[Credit], undiscounted: bool) -> Steps:
         gamma = 1.0 if undiscounted else self._settings.discount

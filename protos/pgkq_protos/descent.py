@@ -24,8 +24,7 @@ class Optimiser(ABC):
         self.rate, self._values = rate, [parameter.detach() for parameter in self.parameters]
 
     def step(self, gradients: Iterable[Tensor | Array]) -> None:
-        if self._values:
-            self._step(list(map(_laid_out, gradients, self._values)))
+        self._step([_laid_out(*pair) for pair in zip(gradients, self._values, strict=True)])
 
     @abstractmethod
     def _step(self, gradients: list[Tensor]) -> None: ...

@@ -149,9 +149,8 @@ class RewardModel:
             self.fit.nudged_values(summary[:SLOPE_EPISODES], nudges, self.mean).numpy(force=True)
             for nudges in (spread, -spread)
         )
-        slopes = (self.fit.scale * (up - down) / (2 * np.where(spread > 0, spread, np.inf)))[
-            columns
-        ]
+        widths = 2 * np.where(spread > 0, spread, np.inf)
+        slopes = (self.fit.scale * (up - down) / widths)[columns]
         *average, length = summary[:, columns].mean(axis=0)
         credited = []
         for trace, prediction in zip(traces, self.predict(traces), strict=True):
